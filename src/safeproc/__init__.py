@@ -1,0 +1,1 @@
+"""The process layer under a PyTorch inference engine or RL trainer."""
