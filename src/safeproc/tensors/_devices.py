@@ -1,0 +1,71 @@
+"""One reading of every `device=` argument."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from typing import Any
+
+import torch
+
+Device = str | int | torch.device
+
+_CPU = torch.device("cpu")
+
+
+def resolve_device(device: Device) -> torch.device:
+    """The device that `device` names, which is there. An accelerator comes back with its index.
+
+    An int is an index on this build's accelerator. No index means the current device, and asking
+    for that starts the backend, as it does in torch. Nothing else here starts it.
+    """
+    if isinstance(device, torch.device):
+        kind, index = device.type, device.index
+    elif isinstance(device, str):
+        kind, index = _parse(device)
+    elif isinstance(device, numbers.Integral) and not isinstance(device, bool):
+        kind, index = "", int(device)
+    else:
+        raise _refusal(device, f"give a str, an int or a torch.device, not {type(device).__name__}")
+
+    if kind in ("cpu", "meta"):
+        if index:
+            raise _refusal(device, "the index is out of range")
+        return _CPU if kind == "cpu" else torch.device("meta")
+    kind = kind or _accelerator()
+    module: Any = getattr(torch, kind, None)
+    count = _count(module)
+    if not count:
+        raise _refusal(device, f"this process has no {kind or 'accelerator'} device")
+    if index is None:
+        index = module.current_device() if hasattr(module, "current_device") else 0
+    if not 0 <= index < count:
+        raise _refusal(device, "the index is out of range")
+    return torch.device(kind, index)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str) -> tuple[str, int | None]:
+    # Not torch.device(text): that keeps 8 bits of the index, so "cuda:256" would be device 0.
+    kind, colon, index = (part.strip() for part in text.lower().partition(":"))
+    if kind.isdecimal() and not colon:
+        return "", int(kind)
+    if not kind.isidentifier() or (colon and not index.removeprefix("-").isdecimal()):
+        raise _refusal(text, 'write it as "cpu", "cuda" or "cuda:1"')
+    return kind, int(index) if colon else None
+
+
+def _accelerator() -> str:
+    device = torch.accelerator.current_accelerator()
+    return device.type if device else ""
+
+
+def _count(module: Any) -> int:
+    # Not is_available(): that starts the CUDA driver, after which a fork is useless.
+    return int(module.device_count()) if hasattr(module, "device_count") else 0
+
+
+def _refusal(device: object, reason: str) -> ValueError:
+    kind = _accelerator() or "cuda"
+    present = ["cpu", *(f"{kind}:{i}" for i in range(_count(getattr(torch, kind, None))))]
+    return ValueError(f"cannot use device {device!r}: {reason}. Devices here: {', '.join(present)}")
