@@ -1,6 +1,9 @@
-"""Finds torch's own generator of a device."""
+"""Finds torch's own generator of a device, and checks the generators that callers pass."""
 
 from __future__ import annotations
+
+import functools
+from typing import Any
 
 import torch
 
@@ -15,16 +18,14 @@ def default_generator(device: Device) -> torch.Generator:
     device = generator_device(device)
     if device.type == "cpu":
         return torch.default_generator
-    module = getattr(torch, device.type)
-    found: torch.Generator
     if device.type == "mps":
-        found = module._get_default_mps_generator()
-    elif hasattr(module, "default_generators"):
-        if not module.default_generators:
-            module.init()  # the tuple is empty until then, and init() replaces it
-        found = module.default_generators[device.index]
-    else:
+        return torch.mps._get_default_mps_generator()
+    module = getattr(torch, device.type)
+    if not hasattr(module, "default_generators"):
         raise ValueError(f"torch.{device.type} does not expose its default generators")
+    if not module.default_generators:
+        module.init()  # the tuple is empty until then, and init() replaces it
+    found: torch.Generator = module.default_generators[device.index]
     return found
 
 
@@ -34,3 +35,26 @@ def generator_device(device: Device) -> torch.device:
     if device.type == "meta":
         raise ValueError("the meta device has no generator: use 'cpu' or an accelerator")
     return device
+
+
+def device_of(generator: torch.Generator) -> torch.device:
+    """The device of an argument that has to be a generator."""
+    if not hasattr(generator, "initial_seed"):
+        kind = type(generator)
+        raise TypeError(
+            f"expected a torch.Generator, not {kind.__module__}.{kind.__name__}; "
+            "rng.generator(seed) makes one, and rng.default_generator(device) finds torch's"
+        )
+    return generator.device
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether ops on `device` are being recorded into a graph instead of run."""
+    module = _graph_module(device)
+    return module is not None and module.is_current_stream_capturing()
+
+
+@functools.cache  # device.type builds a new string each time, and this is on the sampling path
+def _graph_module(device: torch.device) -> Any:
+    module = getattr(torch, device.type, None)
+    return module if hasattr(module, "is_current_stream_capturing") else None

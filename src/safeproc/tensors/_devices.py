@@ -19,6 +19,7 @@ def resolve_device(device: Device) -> torch.device:
     An int is an index on this build's accelerator. No index means the current device, and asking
     for that starts the backend, as it does in torch. Nothing else here starts it.
     """
+    index: int | None
     if isinstance(device, torch.device):
         kind, index = device.type, device.index
     elif isinstance(device, str):
@@ -32,7 +33,7 @@ def resolve_device(device: Device) -> torch.device:
         if index:
             raise _refusal(device, "the index is out of range")
         return _CPU if kind == "cpu" else torch.device("meta")
-    kind = kind or _accelerator()
+    kind = kind or accelerator_type()
     module: Any = getattr(torch, kind, None)
     count = _count(module)
     if not count:
@@ -55,7 +56,8 @@ def _parse(text: str) -> tuple[str, int | None]:
     return kind, int(index) if colon else None
 
 
-def _accelerator() -> str:
+def accelerator_type() -> str:
+    """The accelerator that this torch was built for, or "". Starts nothing."""
     device = torch.accelerator.current_accelerator()
     return device.type if device else ""
 
@@ -66,6 +68,6 @@ def _count(module: Any) -> int:
 
 
 def _refusal(device: object, reason: str) -> ValueError:
-    kind = _accelerator() or "cuda"
+    kind = accelerator_type() or "cuda"
     present = ["cpu", *(f"{kind}:{i}" for i in range(_count(getattr(torch, kind, None))))]
     return ValueError(f"cannot use device {device!r}: {reason}. Devices here: {', '.join(present)}")
