@@ -4,11 +4,15 @@ import contextlib
 import gc
 import os
 import time
+from multiprocessing import resource_tracker
 
 import hypothesis
 import psutil
 import pytest
 import torch
+
+import safeproc
+from safeproc.process import _template
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -23,6 +27,16 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def warm_up():
+    """The template and the resource tracker are meant to last as long as their owner."""
+    if _template._template is None or not _template._template.is_usable():
+        process = safeproc.get_context("template").Process(target=int)
+        process.start()
+        process.join()
+        process.close()
+    resource_tracker.ensure_running()
 
 
 def holdings():
@@ -41,6 +55,7 @@ def holdings():
 
 @pytest.fixture(autouse=True)
 def nothing_left_behind():
+    warm_up()
     before = holdings()
     yield
     deadline = time.monotonic() + 5

@@ -1,0 +1,30 @@
+"""The OpenMP runtimes that are loaded in this process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_OMP_PAUSE_SOFT = 1
+
+
+def loaded_pools() -> list[Any]:
+    """threadpoolctl's controllers for the OpenMP and BLAS libraries. Loads and starts nothing."""
+    import threadpoolctl
+
+    return list(threadpoolctl.ThreadpoolController().lib_controllers)
+
+
+def openmp_runtimes() -> list[Any]:
+    return [pool for pool in loaded_pools() if pool.user_api == "openmp"]
+
+
+def can_release(runtime: Any) -> bool:
+    """Whether the runtime's threads can be ended (OpenMP 5.0; libgomp from GCC 9)."""
+    return hasattr(runtime.dynlib, "omp_pause_resource_all")
+
+
+def release(runtime: Any) -> bool:
+    """End the calling thread's pool. The next parallel region builds a new one."""
+    if runtime.prefix != "libgomp":
+        return True  # LLVM's and Intel's runtimes reset themselves in a child
+    return can_release(runtime) and runtime.dynlib.omp_pause_resource_all(_OMP_PAUSE_SOFT) == 0
