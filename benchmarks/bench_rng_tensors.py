@@ -62,7 +62,10 @@ def writes():
     midpoints = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], device=DEVICE)
 
     def plain_bytes(index):
-        cache[index] = raw.view(E4M3)
+        if isinstance(index, slice):  # whichever view is the faster one for this index
+            cache.view(torch.uint8)[index] = raw
+        else:
+            cache[index] = raw.view(E4M3)
 
     def plain_fp8(index):
         cache[index] = numbers.clamp(-448, 448).to(E4M3)

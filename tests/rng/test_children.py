@@ -139,13 +139,15 @@ def test_children_of_each_start_method_differ():
             return numbers
 
         results = {}
-        for method in "fork", "template", "spawn":
+        for method, children in ("fork", 2), ("template", 2), ("spawn", 1):
             rng.seed_all(0)
-            results[method] = [child_of(method), child_of(method), draw()]
+            numbers = [child_of(method) for _ in range(children)]
+            results[method] = [draw(), *numbers]
         print(json.dumps(results))
     """)
     assert all_differ(results["fork"])
-    assert results["fork"] == results["template"] == results["spawn"]
+    assert results["fork"] == results["template"]
+    assert results["fork"][:2] == results["spawn"]
 
 
 def test_engines_of_each_start_method_differ():

@@ -128,6 +128,15 @@ def test_broadcast_data_becomes_writable(data):
     assert tensor.tolist() == [1, 0, 0]
 
 
+def test_an_inference_tensor_becomes_writable():
+    with torch.inference_mode():
+        result = torch.ones(1)
+        assert as_tensor(result) is result
+    assert as_tensor(result).add_(1).item() == 2
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        result.add_(1)
+
+
 NUMPY_DTYPES = st.sampled_from([np.dtype(order + c) for order in "<>" for c in "?bBhHiIlLqQefdFD"])
 
 

@@ -82,7 +82,7 @@ def test_lone_broadcast_and_transposed_bytes_keep_their_bits():
             assert torch.equal(cache.view(torch.uint8), values.expand(128, 128))
 
 
-@pytest.mark.parametrize("scale", [None, 0.37, torch.tensor([3.0])])
+@pytest.mark.parametrize("scale", [None, 0.37, torch.tensor([3])])
 @pytest.mark.parametrize("source", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("form", [*FP8, FP4])
 def test_rounding_agrees_with_ml_dtypes(form, source, scale):

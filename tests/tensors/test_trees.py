@@ -143,6 +143,11 @@ def test_what_containers_carry_besides_items():
     assert array[1] == [1, 2]
 
 
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
+    packed = cast_floating(torch.nn.utils.rnn.pack_sequence([torch.ones(2)]), "half", device="meta")
+    assert packed.data.is_meta and packed.batch_sizes.is_cpu
+
+
 def test_other_objects_pass_through():
     colour = enum.Enum("Colour", {"RED": (1, 0)}, type=tuple).RED
     leaves = [

@@ -27,7 +27,8 @@ def as_tensor(data: Any, dtype: Dtype | None = None, device: Device | None = Non
     device = None if device is None else resolve_device(device)
     if isinstance(data, torch.Tensor):
         dense = data.layout == torch.strided and not data.is_nested
-        return data.to(device, dtype, copy=dense and repeats(data.shape, data.stride()))
+        frozen = data.is_inference() and not torch.is_inference_mode_enabled()
+        return data.to(device, dtype, copy=frozen or (dense and repeats(data.shape, data.stride())))
     if hasattr(data, "__dlpack__") and not _numpy_can_read(data):
         return from_dlpack(data).to(device, dtype, copy=True)  # its owner may be immutable
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):

@@ -57,7 +57,10 @@ def rebuild(node: Any, visit: Visit, keep: Callable[[Any], Any]) -> None:
             copy.default_factory = node.default_factory
     elif isinstance(node, tuple | frozenset):
         names = getattr(node, "_fields", None) or [_NO_KEY] * len(node)
-        copy = keep(native.__new__(cls, list(map(visit, names, node))))
+        children = list(map(visit, names, node))
+        if isinstance(node, torch.nn.utils.rnn.PackedSequence):
+            children[1] = node.batch_sizes  # its shape, which torch requires on the CPU
+        copy = keep(native.__new__(cls, children))
     elif isinstance(node, list | set | deque):
         copy = keep(native.__new__(cls))
         limit = [node.maxlen] if isinstance(node, deque) else []

@@ -66,7 +66,7 @@ def checked_scale(scale: Any, device: torch.device) -> Scale:
             raise ValueError(f"scale must be positive and finite, not {scale}")
         return float(scale)
     tensor = (scale if isinstance(scale, torch.Tensor) else as_tensor(scale)).detach()
-    if not tensor.is_floating_point():
+    if tensor.itemsize == 1 and not tensor.is_floating_point():
         raise TypeError(
             f"a {tensor.dtype} scale could hold numbers or bytes: convert it with .float(), "
             "or name the format of its bytes with .view(torch.float8_e4m3fn)"
