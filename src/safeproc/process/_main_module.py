@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
-import cloudpickle
+from ._by_value import ByValuePickler
 
 
 def _main_globals() -> dict[str, Any]:
@@ -27,7 +27,7 @@ class _MainGlobals:
         return _main_globals, ()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(ByValuePickler):
     def __init__(self, file: io.BytesIO, reducers: Mapping[type, Any], named: set[int]) -> None:
         self.dispatch_table = collections.ChainMap(dict(reducers), super().dispatch_table)
         super().__init__(file)

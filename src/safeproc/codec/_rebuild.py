@@ -1,0 +1,139 @@
+"""The functions that encoded frames call to rebuild their objects.
+
+Stored frames name this module, these functions and their arguments: never move or change them.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import pickle
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._memory import DTYPES, as_bits
+
+# The device that the receiver asked for, and the bytes that came from device to device.
+arrival: contextvars.ContextVar[tuple[torch.device | None, Sequence[torch.Tensor]]]
+arrival = contextvars.ContextVar("arrival", default=(None, ()))
+
+
+def host_tensor(
+    data: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> torch.Tensor:
+    """The common case: a dense CPU tensor with elements."""
+    result = torch.frombuffer(data, dtype=DTYPES[dtype])
+    if len(shape) != 1 or len(data) != shape[0] * result.itemsize:
+        result.as_strided_(shape, strides)
+    device = arrival.get()[0]
+    return result if device is None else _moved(result, device)
+
+
+def tensor(
+    data: Any,
+    dtype: str,
+    sent_shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    shape: tuple[int, ...],
+    device_type: str,
+    requires_grad: bool,
+) -> torch.Tensor:
+    """Any strided tensor. `data` is its bytes, or their place among those on the device."""
+    device, on_device = arrival.get()
+    if 0 in shape:
+        bits = torch.empty(0, dtype=torch.uint8, device="cpu")
+    else:
+        bits = on_device[data] if type(data) is int else torch.frombuffer(data, dtype=torch.uint8)
+    result = bits.view(DTYPES[dtype]).as_strided_(sent_shape, strides)
+    if device is None and bits.device.type != device_type and _has(device_type):
+        device = torch.device(device_type)  # the current one, not the sender's
+    if device is not None:
+        result = _moved(result, device)
+    if shape != sent_shape:  # an expanded tensor cannot be written to
+        result = as_bits(result).expand(shape).contiguous().view(result.dtype)
+    return result.detach().requires_grad_(requires_grad)
+
+
+def _has(device_type: str) -> bool:
+    return bool(getattr(getattr(torch, device_type, None), "is_available", bool)())
+
+
+def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return as_bits(source).to(device).view(source.dtype)
+
+
+def subclass(kind: type[torch.Tensor], plain: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return torch.Tensor._make_subclass(kind, plain, requires_grad)
+
+
+def tensor_state(target: torch.Tensor, state: Any) -> None:
+    if type(target).__setstate__ is torch.Tensor.__setstate__:
+        torch._utils._set_obj_state(target, state)
+    else:
+        target.__setstate__(state)
+
+
+def sparse(
+    layout: torch.layout,
+    parts: Sequence[torch.Tensor],
+    shape: tuple[int, ...],
+    coalesced: bool,
+    requires_grad: bool,
+) -> torch.Tensor:
+    # torch's own function keeps every result in a global list, which would pin its memory.
+    options: dict[str, Any] = {"device": parts[0].device, "check_invariants": False}
+    make: Any = functools.partial(torch.sparse_compressed_tensor, layout=layout)
+    if layout == torch.sparse_coo:
+        make = functools.partial(torch.sparse_coo_tensor, is_coalesced=coalesced)
+    result: torch.Tensor = quietly(functools.partial(make, **options), (*parts, shape))
+    return result.requires_grad_(requires_grad)
+
+
+def quietly(function: Any, args: Sequence[Any]) -> Any:
+    """The sender has had torch's notice that a layout is in beta, or deprecated."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return function(*args)
+
+
+def storage(data: torch.Tensor, kind: torch.dtype | None) -> Any:
+    raw = data.untyped_storage()
+    return raw if kind is None else torch.TypedStorage(wrap_storage=raw, dtype=kind, _internal=True)
+
+
+def dtype(name: str) -> torch.dtype:
+    return DTYPES[name]
+
+
+def array(
+    data: Any, kind: np.dtype[Any], shape: tuple[int, ...], order: Any, subtype: Any
+) -> np.ndarray[Any, Any]:
+    result: np.ndarray[Any, Any] = np.ndarray(shape, kind, data, order=order)
+    return result if subtype is None else result.view(subtype)
+
+
+def masked_array(kind: Any, data: Any, mask: Any, fill_value: Any) -> Any:
+    return np.ma.MaskedArray(data, mask, fill_value=fill_value).view(kind)
+
+
+def main_definition(name: str, by_value: bytes | None) -> Any:
+    """A class or function of the sender's `__main__`: ours of that name, or else a copy."""
+    with_name: Any = sys.modules["__main__"]
+    for part in name.split("."):
+        with_name = getattr(with_name, part, None)
+    if getattr(with_name, "__module__", None) == "__main__":
+        return with_name
+    if by_value is None:
+        raise pickle.UnpicklingError(
+            f"this process has no __main__.{name}, and the globals that it uses were too large or "
+            "could not be pickled; define it in a module that both sides can import"
+        )
+    return _load_once(by_value)
+
+
+_load_once = functools.lru_cache(maxsize=128)(pickle.loads)

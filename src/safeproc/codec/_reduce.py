@@ -1,0 +1,90 @@
+"""How each kind of tensor and array is taken apart. `_rebuild` puts them together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import _rebuild
+from ._memory import DTYPE_NAMES, array_bytes, flat_bytes
+
+_STOCK_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+
+
+def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object]) -> Any:
+    """`place` takes a tensor's bytes, and returns what stands for them in the pickle."""
+    kind = type(tensor)
+    if kind.__reduce_ex__ not in _STOCK_REDUCERS:
+        return NotImplemented
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return NotImplemented  # a wrapper, such as DTensor: its inner tensors come back here
+    if kind is not torch.Tensor or tensor.__dict__:
+        with torch._C.DisableTorchFunctionSubclass():
+            arguments = kind, tensor.detach(), tensor.requires_grad
+            state = torch._utils._get_obj_state(tensor) or None
+        return _rebuild.subclass, arguments, state, None, None, _rebuild.tensor_state
+    if tensor.is_meta:
+        return NotImplemented
+    if tensor.is_quantized or tensor.is_nested:
+        if tensor.is_quantized and tensor.untyped_storage().nbytes() > tensor.nbytes:
+            tensor = tensor.clone()
+        return _rebuild.quietly, _rebuild.quietly(tensor.__reduce_ex__, [5])
+    if tensor.is_mkldnn:
+        return torch.Tensor.to_mkldnn, (tensor.to_dense(),)
+    if tensor.layout != torch.strided:
+        return _reduce_sparse(tensor)
+    return _reduce_strided(tensor, place)
+
+
+def _reduce_strided(tensor: torch.Tensor, place: Callable[[torch.Tensor], object]) -> Any:
+    """Send each covered element once, and keep the order of the dimensions in memory."""
+    shape, old_strides = tuple(tensor.shape), tensor.stride()
+    sent_shape = tuple(n if step else min(n, 1) for n, step in zip(shape, old_strides, strict=True))
+    order = sorted(range(len(shape)), key=lambda dim: -old_strides[dim])
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= max(sent_shape[dim], 1)
+    covered = tensor.detach()[tuple(map(slice, sent_shape))].permute(order)
+    data = place(flat_bytes(covered)) if tensor.numel() else None
+    layout = DTYPE_NAMES[tensor.dtype], sent_shape, tuple(strides), shape
+    return _rebuild.tensor, (data, *layout, tensor.device.type, tensor.requires_grad)
+
+
+def _reduce_sparse(tensor: torch.Tensor) -> Any:
+    plain = tensor.detach()
+    if tensor.layout == torch.sparse_coo:
+        parts = [plain._indices(), plain._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [plain.crow_indices(), plain.col_indices(), plain.values()]
+    else:
+        parts = [plain.ccol_indices(), plain.row_indices(), plain.values()]
+    coalesced = tensor.is_sparse and tensor.is_coalesced()
+    shape = tuple(tensor.shape)
+    return _rebuild.sparse, (tensor.layout, parts, shape, coalesced, tensor.requires_grad)
+
+
+def reduce_storage(storage: Any) -> Any:
+    typed = isinstance(storage, torch.TypedStorage)
+    raw = storage._untyped_storage if typed else storage
+    data = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
+    return _rebuild.storage, (data, storage.dtype if typed else None)
+
+
+def reduce_array(array: np.ndarray[Any, Any], place: Callable[[memoryview], object]) -> Any:
+    kind: Any = type(array)
+    if array.dtype.hasobject or not array.nbytes:
+        return NotImplemented
+    if kind is not np.ndarray and kind is np.ma.MaskedArray:
+        masked: Any = array
+        return _rebuild.masked_array, (kind, masked.data, masked._mask, masked._fill_value)
+    hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
+    if any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in hooks):
+        return NotImplemented
+    order = "F" if array.flags.fnc else "C"
+    data = place(array_bytes(array.T if order == "F" else array))
+    subtype = None if kind is np.ndarray else kind
+    return _rebuild.array, (data, array.dtype, array.shape, order, subtype)

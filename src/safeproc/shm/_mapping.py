@@ -1,0 +1,62 @@
+"""Mapped ranges of a memory file.
+
+Python's mmap keeps a descriptor for each mapping, which would limit how many results can be held.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import struct
+import sys
+from typing import Any
+
+PAGE = mmap.PAGESIZE
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    pointer, size, number, offset = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int64
+    library.mmap.argtypes = [pointer, size, number, number, number, offset]
+    library.mmap.restype = ctypes.c_ssize_t
+    library.munmap.argtypes = [pointer, size]
+    library.madvise.argtypes = [pointer, size, number]
+    library.fallocate.argtypes = [number, number, offset, offset]
+    return library
+
+
+class Span(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
+    """Memory at an address. Views of it, and tensors over those, keep the object alive."""
+
+    def view(self, size: int) -> memoryview:
+        return memoryview(self).cast("B")[:size]
+
+
+class Mapping(Span):
+    """Unmapped when its last view is gone."""
+
+    address: int
+    size: int
+    _unmap: Any
+
+    def __del__(self) -> None:
+        self._unmap(self.address, self.size)
+
+
+def map_range(fd: int, offset: int, size: int, flags: int) -> Mapping:
+    address = libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    mapping: Mapping = Mapping.from_address(address)
+    mapping.address, mapping.size, mapping._unmap = address, size, libc().munmap
+    return mapping
+
+
+def range_lock(offset: int, size: int, *, exclusive: bool = False) -> bytes:
+    """A struct flock."""
+    import fcntl
+
+    return struct.pack("hhqqq", fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK, 0, offset, size, 0)
