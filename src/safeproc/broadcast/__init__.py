@@ -1,0 +1,25 @@
+"""Object collectives over torch.distributed groups, through shared memory where ranks share a host.
+
+They unpickle what the group's members send, as torch's do.
+"""
+
+from ._drop_ins import broadcast_object_list, broadcast_pyobj
+from ._into import broadcast_into
+from ._objects import (
+    all_gather_object,
+    auto_transport,
+    broadcast_object,
+    gather_object,
+    scatter_object,
+)
+
+__all__ = [
+    "all_gather_object",
+    "auto_transport",
+    "broadcast_into",
+    "broadcast_object",
+    "broadcast_object_list",
+    "broadcast_pyobj",
+    "gather_object",
+    "scatter_object",
+]
