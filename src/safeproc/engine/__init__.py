@@ -1,0 +1,1 @@
+"""Internal: `launch`, its handles, and the supervision of engines."""

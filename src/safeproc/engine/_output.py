@@ -1,0 +1,132 @@
+"""A rank's output and log records, carried to the owner and marked with the rank."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import logging
+import os
+import select
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+STREAMS = ("stdout", "stderr", "log")
+
+_PARTIAL_LINE_SECONDS = 0.2
+_LONGEST_LINE = 1 << 16
+
+
+def log_levels() -> dict[str, int]:
+    return {logger.name: logger.level for logger in _loggers() if logger.level}
+
+
+def _loggers() -> list[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, fd: int) -> None:
+        super().__init__()
+        self._pipe = open(fd, "wb")  # noqa: SIM115  (for the life of the process)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.format(record)  # fills in `message` and `exc_text`
+            fields = {k: v for k, v in vars(record).items() if type(v) in (str, int, float, bool)}
+            self._pipe.write(msgspec.json.encode(fields) + b"\n")
+            self._pipe.flush()
+        except Exception:
+            self.handleError(record)
+
+
+def redirect_output(pipes: Sequence[int], levels: dict[str, int]) -> None:
+    """In the rank: send all output into `pipes`, one for each of STREAMS."""
+    for standard, fd in enumerate((os.open(os.devnull, os.O_RDONLY), *pipes[:2])):
+        os.dup2(fd, standard)
+        os.close(fd)
+    options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "closefd": False}
+    sys.stdout, sys.stderr = (open(fd, "w", 1, **options) for fd in (1, 2))  # noqa: SIM115
+    for logger in _loggers():
+        if logger.propagate:  # the owner's copies of these handlers will get the record
+            logger.handlers = []
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    logging.root.addHandler(_Forwarder(pipes[2]))
+
+
+class _Source:
+    def __init__(self, rank: int, stream: str) -> None:
+        self.rank, self.stream = rank, stream
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.partial = ""
+        self.mid_line = False
+
+    def feed(self, data: bytes) -> None:
+        """With no data, pass on an unfinished line too, such as a progress bar."""
+        text = self.partial + self.decoder.decode(data)
+        cut = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if self.stream != "log" and (not data or len(text) > _LONGEST_LINE):
+            cut = len(text)
+        self.partial = text[cut:]
+        with contextlib.suppress(Exception):  # a closed stream must not block the rank
+            if cut:
+                (self._log if self.stream == "log" else self._print)(text[:cut])
+
+    def _print(self, text: str) -> None:
+        prefix = f"[rank {self.rank}] "
+        marked = "".join(prefix + line for line in text.splitlines(keepends=True))
+        stream = getattr(sys, self.stream)
+        stream.write(marked.removeprefix(prefix) if self.mid_line else marked)
+        stream.flush()
+        self.mid_line = text[-1] not in "\r\n"
+
+    def _log(self, text: str) -> None:
+        for line in text.split("\n")[:-1]:
+            fields = msgspec.json.decode(line)
+            message = f"[rank {self.rank}] {fields.pop('message')}"
+            record = logging.makeLogRecord(fields | {"msg": message, "rank": self.rank})
+            logging.getLogger(record.name).handle(record)
+
+
+class Relay:
+    """In the owner. It has a thread of its own, since writing to a terminal can block."""
+
+    def __init__(self, pipes: Sequence[Sequence[int]]) -> None:
+        self._sources = {
+            fd: _Source(rank, stream)
+            for rank, fds in enumerate(pipes)
+            for fd, stream in zip(fds, STREAMS, strict=True)
+        }
+        self._stopping, self._stop = os.pipe()
+        self._thread = threading.Thread(target=self._run, name="safeproc-output", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        os.write(self._stop, b".")
+        os.close(self._stop)
+        self._thread.join(2)
+
+    def _run(self) -> None:
+        events = select.poll()
+        for fd in (*self._sources, self._stopping):
+            events.register(fd, select.POLLIN)
+        while True:
+            unfinished = any(source.partial for source in self._sources.values())
+            ready = dict(events.poll(_PARTIAL_LINE_SECONDS * 1000 if unfinished else None))
+            for fd in ready.keys() - {self._stopping}:
+                if data := os.read(fd, 1 << 16):
+                    self._sources[fd].feed(data)
+                else:
+                    events.unregister(fd)
+            if ready.keys() <= {self._stopping}:
+                for source in self._sources.values():
+                    source.feed(b"")
+                if ready:
+                    break
+        for fd in (*self._sources, self._stopping):
+            os.close(fd)

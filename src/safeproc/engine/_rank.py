@@ -1,0 +1,110 @@
+"""The main of a local rank's process."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing
+import os
+import signal
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+import zmq
+
+from .. import worker
+from ..process._stacks import write_stacks_to
+from ..process._system import set_title
+from ..shm._arena import Arena
+from ..shm._leases import ArenaReader
+from . import _link
+from ._output import redirect_output
+from ._protocol import CLOSE, Plan, Reply, Request
+from ._server import Server
+
+_LAST_REPLY_MILLISECONDS = 1000
+
+
+class Descriptors(NamedTuple):
+    requests: int
+    direct_replies: int
+    other_replies: int
+    owner_arena: int
+    own_arena: int
+    store: int
+    stacks: int
+    stdout: int
+    stderr: int
+    log: int
+
+
+@dataclasses.dataclass
+class Rank:
+    rank: int
+    plan: Plan
+    log_levels: dict[str, int]
+    recipe: Any
+
+    def __call__(self, passed: list[int]) -> None:
+        fds = Descriptors(*passed)
+        _shed_inheritance()
+        write_stacks_to(fds.stacks)
+        redirect_output(fds[-3:], self.log_levels)
+        set_title(f"safeproc-rank{self.rank} {self.plan.name}")
+        server = Server(lambda: self._bootstrap(fds.store), self.recipe)
+        self.recipe = None
+        _serve(self.rank, server, fds)
+
+    def _bootstrap(self, store: int) -> None:
+        plan, size = self.plan, self.plan.world_size
+        place = {
+            "RANK": self.rank,
+            "LOCAL_RANK": self.rank,
+            "WORLD_SIZE": size,
+            "LOCAL_WORLD_SIZE": size,
+        }
+        # What another launcher told the owner is wrong here.
+        os.environ.update({k: str(v) for k, v in place.items() if size > 1 or k in os.environ})
+        device = plan.devices[self.rank]
+        me = worker._become(self.rank, size, self.rank, device, plan.seed, plan.threads or 1)
+        if size > 1:
+            ours = "GLOO_SOCKET_IFNAME" not in os.environ
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            # NCCL refuses two ranks on one GPU, and all ranks need the same backend.
+            one_each = len({d for d in plan.devices if d.type == "cuda"}) == size
+            meeting_place = torch._C._distributed_c10d.FileStore(f"/proc/self/fd/{store}", -1)
+            worker._join_group(me, None if one_each else "gloo", store=meeting_place)
+            if ours:  # groups that the engine makes later may span hosts
+                del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def _shed_inheritance() -> None:
+    os.setsid()  # the terminal's Ctrl-C is for the owner, who closes the engines
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    process: Any = multiprocessing.process
+    process.current_process()._config.pop("daemon", None)  # which would forbid children
+    process._children = set()
+
+
+def _serve(rank: int, server: Server, fds: Descriptors) -> None:
+    context = zmq.Context()
+    requests = _link.receiver(context, fds.requests)
+    lanes = [_link.sender(context, fd) for fd in (fds.other_replies, fds.direct_replies)]
+    incoming, outgoing = ArenaReader(fds.owner_arena, rank), Arena(fds.own_arena)
+    decode, encode = msgspec.msgpack.Decoder(Request).decode, msgspec.msgpack.Encoder().encode
+    last_id = action = -1
+    while action != CLOSE:
+        request = decode(_link.receive(requests))
+        if request.id <= last_id:
+            continue  # an owner that was interrupted while sending sends again
+        last_id, action = request.id, request.action
+        frames = _link.from_body(request.body, incoming)
+        status, frames = server.handle(last_id, action, request.subject, frames)
+        reply = encode(Reply(last_id, rank, status, _link.to_body(frames, outgoing, (0,))))
+        _link.send(lanes[request.direct], reply)
+        del frames  # an idle rank must not hold on to its last result
+    outgoing.close()
+    context.destroy(linger=_LAST_REPLY_MILLISECONDS)

@@ -1,0 +1,102 @@
+"""A rank's side of the protocol, whatever carries the messages."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import traceback
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from ..codec._pickling import dump, load
+from ..errors import BroadcastError
+from ._protocol import BUILD, CALL, CLOSE, DROP, EXHAUSTED, FAILURE, NEXT, OPEN, VALUE
+
+_END = object()
+
+
+class Server:
+    """`prepare` bootstraps the rank. A fork has its `recipe` already; others get it by BUILD."""
+
+    def __init__(self, prepare: Callable[[], object], recipe: Any = None) -> None:
+        self._prepare, self._recipe = prepare, recipe
+        self._engine: Any = None
+        self._streams: dict[Any, Any] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def handle(self, id: int, action: int, subject: Any, frames: Any) -> tuple[int, Sequence[Any]]:
+        """The reply's status and frames. Only SystemExit gets through."""
+        doing = ""
+        try:
+            if action == CALL:
+                args, kwargs = load(frames)
+                value = getattr(self._engine, subject)(*args, **kwargs)
+                if inspect.iscoroutine(value):
+                    value = self._complete(value)
+            else:
+                value = self._manage(id, action, subject, frames)
+                if value is _END:
+                    return EXHAUSTED, dump(None)
+            doing = "The result could not be encoded.\n"
+            return VALUE, dump(value)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            return FAILURE, _describe(error, doing)
+
+    def _manage(self, id: int, action: int, subject: Any, frames: Any) -> Any:
+        if action == NEXT:
+            stream = self._streams.get(subject, iter(()))
+            if isinstance(stream, Iterator):
+                return next(stream, _END)
+            return self._complete(anext(stream, _END))
+        if action == OPEN:
+            args, kwargs = load(frames)
+            made = getattr(self._engine, subject)(*args, **kwargs)
+            self._streams[id] = made if isinstance(made, AsyncIterator) else iter(made)
+        elif action == DROP:
+            self._drop(subject)
+        elif action == BUILD:
+            self._prepare()
+            factory, args, kwargs = self._recipe or load(frames)
+            self._recipe = None
+            self._engine = factory(*args, **kwargs)
+        elif action == CLOSE:
+            self._close()
+        return None
+
+    def _drop(self, stream_id: int) -> None:
+        stream = self._streams.pop(stream_id, None)
+        if hasattr(stream, "aclose"):
+            self._complete(stream.aclose())
+        else:
+            getattr(stream, "close", bool)()
+
+    def _close(self) -> None:
+        engine, self._engine = self._engine, None
+        with contextlib.ExitStack() as steps:  # each runs, even if another raises
+            if callable(close := getattr(engine, "close", None)):
+                steps.callback(lambda: inspect.iscoroutine(r := close()) and self._complete(r))
+            for stream_id in list(self._streams):
+                steps.callback(self._drop, stream_id)
+
+    def _complete(self, awaitable: Any) -> Any:
+        """Async methods run one at a time too, on a loop that lasts from call to call."""
+        self._loop = self._loop or asyncio.new_event_loop()
+        return self._loop.run_until_complete(awaitable)
+
+
+def _describe(error: BaseException, doing: str) -> Sequence[Any]:
+    text = doing + "".join(traceback.format_exception(error)).rstrip()
+    original = None
+    with contextlib.suppress(Exception):
+        original = [bytearray(frame) for frame in dump(error)]
+    # A broken collective is often only the echo of another rank's fault.
+    echo = isinstance(error, BroadcastError | dist.DistError) or (
+        type(error) is RuntimeError and "gloo" in text.rpartition("RuntimeError")[2].lower()
+    )
+    summary = traceback.format_exception_only(error)[0].strip()
+    return dump((summary, text, original, echo))

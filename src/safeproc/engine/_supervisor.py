@@ -1,0 +1,335 @@
+"""Sends calls to a crew, and watches over it: deaths, deadlines, restarts and the end."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import itertools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from ..errors import DeadlineError, RemoteError, SafeprocError, WorkerDiedError
+from ._ledger import NEVER, Call, Health, Ledger
+from ._protocol import BUILD, CLOSE, DROP, PING, Crew, Death, Plan, Request
+
+TICK_SECONDS = 0.1
+FIRST_NOTICE_SECONDS = 10.0
+
+_NO_FRAMES = (b"",)
+_logger = logging.getLogger("safeproc")
+
+
+class Supervisor:
+    """One thread does all the watching. `_lock` makes every rank see the same order of calls."""
+
+    def __init__(self, plan: Plan, recipe: Sequence[Any], new_crew: Callable[[], Crew]) -> None:
+        self.plan = plan
+        self.ranks = range(plan.world_size)
+        self.deaths: list[WorkerDiedError] = []  # of crews that had been ready
+        self.started: Future[None] = Future()
+        self._recipe, self._new_crew = recipe, new_crew
+        self._restarts_left = plan.max_restarts
+        self._ledger = Ledger(plan.world_size)
+        self._ids = itertools.count(1)
+        self._lock, self._direct_lane = threading.Lock(), threading.Lock()
+        self._backlog: list[tuple[Call, Request, Sequence[Any]]] | None = None
+        self._dropped: collections.deque[tuple[Sequence[int], int]] = collections.deque()
+        self._end: SafeprocError | None = None  # what every later call raises
+        self._close_by = NEVER
+        self._close_error: BaseException | None = None
+        self._pid = os.getpid()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="safeproc-engines", daemon=True)
+        self._start_crew()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self.crew.close(0)
+            raise
+
+    # For the callers' threads.
+
+    def run(self, call: Call, action: int, subject: str, frames: Sequence[Any]) -> Any:
+        """One caller at a time reads its own replies, which spares it two thread switches."""
+        if threading.get_ident() == self._thread.ident:
+            raise SafeprocError("a future's callback must not wait for a call; use submit there")
+        if self._backlog is not None or self._direct_lane.locked():
+            return self.submit(call, action, subject, frames).result()
+        with self._direct_lane:
+            try:
+                self._post(call, action, subject, frames)
+                while not call.done:
+                    if self._backlog is not None:
+                        time.sleep(0.005)  # a restart began just now
+                    elif answer := self.crew.receive_direct():
+                        self._ledger.settle(*answer)
+            finally:
+                self._ledger.claim(call)
+        if call.error is not None:
+            raise call.error
+        return call.result()
+
+    def submit(
+        self, call: Call, action: int, subject: Any, frames: Sequence[Any] = _NO_FRAMES
+    ) -> Future[Any]:
+        future = call.with_future()
+        self._post(call, action, subject, frames)
+        return future
+
+    def drop_stream(self, ranks: Sequence[int], stream_id: int) -> None:
+        """Takes no lock, since the garbage collector may call it."""
+        self._dropped.append((ranks, stream_id))
+
+    def set_deadline(self, call: Call, deadline: float) -> None:
+        call.deadline = min(call.deadline, deadline)
+        if deadline < time.monotonic() + TICK_SECONDS:
+            self.crew.wake()
+
+    def health(self, rank: int, stall_after: float) -> Health:
+        crew = self.crew
+        if self._end is not None:
+            closed = not isinstance(self._end, WorkerDiedError)
+            return Health(rank, crew.pids[rank], "closed" if closed else "dead")
+        if self._backlog is not None:
+            return Health(rank, crew.pids[rank], "restarting")
+        self._collect_unclaimed()
+        return self._ledger.health(rank, crew.pids[rank], crew.is_stopped(rank), stall_after)
+
+    def check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise SafeprocError("these engines belong to the process that launched them")
+        if self._end is not None:
+            raise copy.copy(self._end)
+
+    def request_close(self, timeout: float) -> None:
+        if os.getpid() == self._pid:
+            self._close_by = min(self._close_by, time.monotonic() + timeout)
+            self.crew.wake()
+
+    def close(self, timeout: float) -> BaseException | None:
+        """Gives, once, what went wrong in an engine's own clean-up."""
+        self.request_close(timeout)
+        if os.getpid() == self._pid and threading.get_ident() != self._thread.ident:
+            try:
+                self._ended.wait(min(timeout + 30, threading.TIMEOUT_MAX))
+            except KeyboardInterrupt:
+                self.request_close(0)
+                self._ended.wait(5)
+                raise
+            self._thread.join(1)
+        error, self._close_error = self._close_error, None
+        return error
+
+    def _post(self, call: Call, action: int, subject: Any, frames: Sequence[Any]) -> None:
+        if self._end is not None or os.getpid() != self._pid:
+            self.check_open()
+        with self._lock:
+            if self._end is not None:
+                self.check_open()
+            if self._dropped:
+                self._send_drops()
+            self._send(call, action, subject, frames)
+        if call.deadline != NEVER:
+            self.set_deadline(call, call.deadline)
+
+    def _send(self, call: Call, action: int, subject: Any, frames: Sequence[Any]) -> None:
+        call.id = 0 if action == BUILD else next(self._ids)  # so it goes ahead of the backlog
+        request = Request(call.id, action, subject, call.future is None)
+        self._ledger.pending[call.id] = call
+        if self._backlog is None or action == BUILD:
+            self._ledger.note_sent(call)
+            self.crew.send(call.ranks, request, frames)
+        else:
+            self._backlog.append((call, request, [bytes(frame) for frame in frames]))
+
+    def _send_drops(self) -> None:
+        while self._dropped:
+            ranks, stream_id = self._dropped.popleft()
+            call = Call("a stream's clean-up", ranks, False, NEVER)
+            call.with_future().add_done_callback(_log_remote_error)
+            self._send(call, DROP, stream_id, _NO_FRAMES)
+
+    def _collect_unclaimed(self) -> None:
+        """Direct replies whose caller has left. They may hold shared memory."""
+        if self._ledger.answered != self._ledger.sent and self._direct_lane.acquire(False):
+            try:
+                while (
+                    self._end is None
+                    and self._backlog is None
+                    and (answer := self.crew.receive_direct(wait=False))
+                ):
+                    self._ledger.settle(*answer)
+            finally:
+                self._direct_lane.release()
+
+    # For the supervisor's thread.
+
+    def _run(self) -> None:
+        try:
+            while self._end is None and self._close_by == NEVER:
+                self._step()
+            if self._end is None:
+                self._wind_down()
+        except BaseException as error:
+            failure = SafeprocError(f"the engines could not be kept running: {error!r}")
+            failure.__cause__ = error
+            self._stop_crew(failure, final=True)
+        finally:
+            self._recipe = ()
+            self._ended.set()
+
+    def _start_crew(self) -> None:
+        self._starting_since, self._notice_after = time.monotonic(), FIRST_NOTICE_SECONDS
+        deadline = self._starting_since + self.plan.start_timeout
+        self._build: Call | None = Call(
+            f"the start of {self.plan.name}", self.ranks, False, deadline
+        )
+        self._build.with_future()
+        self.crew = self._new_crew()
+        try:
+            self._send(self._build, BUILD, "", self._recipe)
+        except BaseException:
+            self.crew.close(0)
+            raise
+        if not self._restarts_left:
+            self._recipe = ()
+
+    def _step(self) -> None:
+        if death := self._next_death():
+            self._recover(death)
+            return
+        self._expire_calls()
+        self._collect_unclaimed()
+        if self._dropped:
+            with self._lock:
+                self._send_drops()
+        if self._build is not None:
+            self._follow_start(self._build)
+
+    def _next_death(self) -> WorkerDiedError | None:
+        """Settle replies for up to one tick."""
+        soonest = min(
+            (call.deadline for call in self._ledger.calls()), default=NEVER
+        )
+        for event in self.crew.poll(max(0, min(TICK_SECONDS, soonest - time.monotonic()))):
+            if isinstance(event, Death):
+                text = f"rank {event.rank} (pid {event.pid}) {event.account}"
+                return WorkerDiedError(text, event.rank, event.pid, event.exitcode)
+            self._ledger.settle(*event)
+        return None
+
+    def _expire_calls(self) -> None:
+        now, ledger = time.monotonic(), self._ledger
+        due = [
+            c
+            for c in ledger.calls()
+            if c.deadline <= now and ledger.claim(c)
+        ]
+        stacks: dict[int, str] = {}
+        for call in due:
+            if call.echo is not None:
+                call.finish(call.echo)
+                continue
+            late = call.late_ranks()
+            if unknown := [rank for rank in late if rank not in stacks]:
+                stacks.update(zip(unknown, self.crew.stacks(unknown), strict=True))
+            for rank in late:
+                ledger.overdue[rank] = max(ledger.overdue[rank], call.id)
+            call.finish(self._deadline_error(call, [stacks[rank] for rank in late]))
+
+    def _deadline_error(self, call: Call, stacks: list[str]) -> DeadlineError:
+        late, pids = call.late_ranks(), self.crew.pids
+        text = f"{call.label} timed out waiting for ranks {late}"
+        for rank, stack in zip(late, stacks, strict=True):
+            text += f"\n\nrank {rank} (pid {pids[rank]}):\n{stack}"
+        return DeadlineError(text, late)
+
+    def _follow_start(self, build: Call) -> None:
+        if build.error is not None:
+            self._recover(build.error)
+        elif build.done:
+            self._build = None
+            with self._lock:
+                for call, request, frames in self._backlog or ():
+                    if not call.done:
+                        self._ledger.note_sent(call)
+                        self.crew.send(call.ranks, request, frames)
+                self._backlog = None
+            if not self.started.done():
+                self.started.set_result(None)
+        elif (waited := time.monotonic() - self._starting_since) > self._notice_after:
+            self._notice_after *= 2
+            late = ", ".join(f"rank {r} (pid {self.crew.pids[r]})" for r in build.late_ranks())
+            _logger.warning("%s is still waiting for %s after %.0f s", build.label, late, waited)
+
+    def _recover(self, error: Any) -> None:
+        if self._build is None:
+            self.deaths.append(error)
+        if self.started.done() and self._restarts_left:
+            _logger.warning("restarting %s: %s", self.plan.name, error)
+            self._restarts_left -= 1
+            self._stop_crew(error, final=False)
+            self._start_crew()
+            return
+        if self.started.done() and self.plan.max_restarts:
+            text = f"giving up after {self.plan.max_restarts} restarts: {error}"
+            details = (getattr(error, name, None) for name in ("rank", "pid", "exitcode"))
+            error = WorkerDiedError(text, *details)
+        self._stop_crew(error, final=True)
+
+    def _stop_crew(self, error: SafeprocError, final: bool, patience: float = 0) -> None:
+        with self._lock:
+            if final:
+                self._end = error
+            elif self._backlog is None:
+                self._backlog = []
+            waiting = set() if final else {call.id for call, _, _ in self._backlog or ()}
+            lost = [c for c in self._ledger.calls() if c.id not in waiting]
+            self._ledger.forget_ranks()
+        for call in lost:
+            self._ledger.finish(call, copy.copy(error))
+        # A direct caller leaves within moments, unless a signal handler is running above it.
+        lane_is_free = self._direct_lane.acquire(timeout=1)
+        try:
+            self.crew.close(patience)
+        finally:
+            if lane_is_free:
+                self._direct_lane.release()
+            if not self.started.done():
+                self.started.set_exception(error)
+
+    def _wind_down(self) -> None:
+        """Calls that were sent get their turn first, and then each engine may clean up."""
+        closed = SafeprocError("the engines are closed")
+        if self._build is not None:
+            self._stop_crew(closed, final=True)
+            return
+        # The first reply shows that a later fault is the clean-up's own, and not an old one.
+        pings = [Call("close", [rank], True, NEVER) for rank in self.ranks]
+        closes = [Call("close", [rank], True, NEVER) for rank in self.ranks]
+        with self._lock:
+            self._end = closed
+            for action, calls in ((PING, pings), (CLOSE, closes)):
+                for call in calls:
+                    call.with_future()
+                    self._send(call, action, "", _NO_FRAMES)
+        while not all(call.done for call in closes) and time.monotonic() < self._close_by:
+            if (death := self._next_death()) and death.rank is not None:
+                self._ledger.finish(closes[death.rank], death)
+            self._expire_calls()
+        begun = [call for ping, call in zip(pings, closes, strict=True) if ping.done]
+        self._close_error = next((call.error for call in begun if call.error), None)
+        if self._close_error is None and (late := [c.ranks[0] for c in begun if not c.done]):
+            stuck = Call("close", late, False, NEVER)
+            self._close_error = self._deadline_error(stuck, self.crew.stacks(late))
+        self._stop_crew(closed, final=True, patience=max(self._close_by - time.monotonic(), 0.001))
+
+
+def _log_remote_error(future: Future[Any]) -> None:
+    if isinstance(error := future.exception(), RemoteError):
+        _logger.warning("%s", error)

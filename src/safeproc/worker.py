@@ -1,0 +1,164 @@
+"""Makes a process a rank: its threads, device, random streams and process group."""
+
+from __future__ import annotations
+
+import dataclasses
+import faulthandler
+import logging
+import operator
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import rng
+from .broadcast._channel import declare_world_of_one
+from .errors import SafeprocError
+from .process._guard import install_fork_guard, is_pinned
+from .process._openmp import loaded_pools
+from .process._seeding import checked_seed
+from .process._system import usable_cpus
+from .tensors._devices import Device, accelerator_type, resolve_device
+
+__all__ = ["Worker", "bootstrap", "current_worker"]
+
+# As torchrun, Open MPI and MPICH name them.
+_VARIABLES = {
+    "rank": ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"),
+    "world_size": ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
+    "local_rank": ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
+    "siblings": ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
+    "threads": ("OMP_NUM_THREADS",),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    """This process's place. `seed` is the one that was given, the same on all ranks."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    device: torch.device
+    seed: int | None
+    threads: int
+
+
+_current: Worker | None = None
+
+
+def current_worker() -> Worker:
+    if _current is None:
+        raise SafeprocError("this process is no worker: use launch, or call bootstrap first")
+    return _current
+
+
+def bootstrap(
+    rank: int | None = None,
+    world_size: int | None = None,
+    *,
+    seed: int | None = None,
+    device: Device | None = None,
+    threads: int | None = None,
+) -> Worker:
+    """Set up a process that somebody else started, as `launch` sets up its own.
+
+    What is not given comes from the launcher's environment. With MASTER_ADDR set, the ranks also
+    join a default process group. A worker that calls this with no arguments stays as it is.
+    """
+    if _current and all(given is None for given in (rank, world_size, seed, device, threads)):
+        return _current
+    if dist.is_initialized():
+        found = dist.get_rank(), dist.get_world_size()
+    else:
+        found = _variable("rank", 0), _variable("world_size", 1)
+    rank = _at_least(0, "rank", found[0] if rank is None else rank)
+    world_size = _at_least(1, "world_size", found[1] if world_size is None else world_size)
+    if rank >= world_size:
+        raise ValueError(f"rank {rank} does not fit a world_size of {world_size}")
+    local_rank, siblings = _variable("local_rank", rank), _variable("siblings", world_size)
+    # A launcher that shows each rank one GPU has chosen for us.
+    place = (0, 1) if torch.accelerator.device_count() == 1 else (local_rank, siblings)
+    worker = _become(
+        rank,
+        world_size,
+        local_rank,
+        _pick_device(device, *place),
+        seed,
+        _threads(threads, siblings),
+    )
+    if world_size > 1 and not dist.is_initialized() and "MASTER_ADDR" in os.environ:
+        _join_group(worker)
+    return worker
+
+
+def _become(
+    rank: int, world_size: int, local_rank: int, device: torch.device, seed: Any, threads: int
+) -> Worker:
+    global _current
+    seed = None if seed is None else checked_seed(seed)
+    if is_pinned():
+        threads = 1
+    torch.set_num_threads(threads)
+    for pool in loaded_pools():
+        if pool.user_api == "blas" and pool.num_threads > threads:
+            pool.set_num_threads(threads)
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.set_device_index(device)
+    if seed is not None:
+        rng.seed_all(seed, "rank", rank)
+    install_fork_guard()
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)
+    declare_world_of_one(world_size == 1)
+    _current = Worker(rank, world_size, local_rank, device, seed, threads)
+    return _current
+
+
+def _backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+
+
+def _join_group(worker: Worker, backend: str | None = None, **options: Any) -> None:
+    backend = backend or _backend(worker.device)
+    dist.init_process_group(backend, rank=worker.rank, world_size=worker.world_size, **options)
+
+
+def _pick_device(device: Device | None, local_rank: int, siblings: int) -> torch.device:
+    """An accelerator with no index means one for each rank. Does not start the accelerator."""
+    if device is None:
+        count = torch.accelerator.device_count()
+        if 0 < count < siblings:
+            text = "%d ranks run on the CPU, as there are only %d GPUs; pass device= to choose"
+            logging.getLogger("safeproc").warning(text, siblings, count)
+        device = accelerator_type() if count >= siblings else "cpu"
+    if isinstance(device, str | torch.device):
+        kind = str(device).strip().lower()
+        if kind.isalpha() and kind not in ("cpu", "meta"):
+            device = f"{kind}:{local_rank}"
+    return resolve_device(device)
+
+
+def _threads(given: Any, siblings: int) -> int:
+    if given is None:
+        given = _variable("threads", max(1, usable_cpus() // max(siblings, 1)))
+    return _at_least(1, "threads", given)
+
+
+def _variable(meaning: str, default: int) -> int:
+    for name in _VARIABLES[meaning]:
+        if text := os.environ.get(name, "").strip():
+            number = text.partition(",")[0].strip()  # OpenMP allows one for each level of nesting
+            if not number.isdecimal():
+                raise ValueError(f"the variable {name} must be a whole number, not {text!r}")
+            return int(number)
+    return default
+
+
+def _at_least(least: int, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if operator.index(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return operator.index(value)
