@@ -68,8 +68,8 @@ def test_a_processors_output_reaches_a_bf16_model_in_a_forked_engine():
         torch.set_num_threads(2)
 
         def embed(batch):
-            # The whole model casts its pixels itself in some releases; its first layer never does.
-            patches = model.embeddings.patch_embeddings(batch["pixel_values"])
+            # Some releases cast the pixels inside this model, so its first layer is run bare too.
+            patches = model.embeddings.patch_embeddings.projection(batch["pixel_values"])
             return to_numpy(patches), to_numpy(model(**batch).pooler_output)
 
         def dict_walk(tree):
