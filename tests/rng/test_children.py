@@ -32,7 +32,8 @@ def forked(work, guard=safeproc.fork_guard):
 
 
 def run(source):
-    return json.loads(run_script(PRELUDE + textwrap.dedent(source)))
+    printed = run_script(PRELUDE + textwrap.dedent(source))
+    return json.loads(printed.splitlines()[-1])  # torch 2.8's gloo prints a greeting first
 
 
 def all_differ(rows):
