@@ -165,7 +165,7 @@ def explain(
 
 def encode(channel: Channel, wire: Wire, tag: int, deadline: float | None, obj: Any) -> Frames:
     try:
-        frames = dump(obj, channel.device_type)
+        frames: Frames = dump(obj, channel.device_type)
         if channel.device_type is not None:
             device = channel.device()
             frames.on_device = [flat.to(device) for flat in frames.on_device]

@@ -33,7 +33,9 @@ class Channel:
         self.size: int = 1 if group is None else group.size()
         known = dist.distributed_c10d._world.pg_group_ranks.get(group)
         # A group that torch does not know has no global ranks.
-        self.names: list[int] = sorted(known, key=known.__getitem__) if known else list(range(self.size))
+        self.names: list[int] = (
+            sorted(known, key=known.__getitem__) if known else list(range(self.size))
+        )
         self.places = {name: rank for rank, name in enumerate(self.names)}
         self.wires: dict[str, Wire] = {}
         self.in_use = threading.Lock()
@@ -43,11 +45,8 @@ class Channel:
         self._pid = os.getpid()
         if self.size > 1:
             self.has_gloo, self.device_type = _backends(group)
-            reference = weakref.ref(group)
-            timeout = functools.partial(
-                _timeout, reference, "cpu" if self.has_gloo else self.device_type
-            )
-            self.members = Members(self.rank, self.names, reference, timeout)
+            timeout = _timeout(group, "cpu" if self.has_gloo else self.device_type)
+            self.members = Members(self.rank, self.names, weakref.ref(group), timeout)
 
     def device(self, wanted: torch.device | None = None) -> torch.device:
         """This rank's own device, so that no context is made on another rank's."""
@@ -162,8 +161,7 @@ def _backends(group: Any) -> tuple[bool, str | None]:
     return names.get("cpu") == "gloo", others[0] if others else None
 
 
-def _timeout(reference: weakref.ref[Any], device_type: Any) -> float:
-    backend: Any = reference()
+def _timeout(backend: Any, device_type: Any) -> float:
     if getattr(backend, "_device_types", None):
         backend = backend._get_backend(torch.device(device_type))
     limit = getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)

@@ -10,7 +10,6 @@ import array
 import contextlib
 import dataclasses
 import datetime
-import os
 import pickle
 import queue
 import struct
@@ -22,37 +21,34 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..codec._memory import ADDRESS_SPACE
+from ..codec._memory import unguarded
 from ..errors import SafeprocError
 from ..shm._layout import pack_into, packed, packed_size, unpack, unpack_copy
 from ._wire import EVERYONE, TROUBLE, Members, Parcel, Parcels
 
-INLINE_LIMIT = 64 << 10
+INLINE_LIMIT = 2 << 20  # up to here, two copies cost less than a second message
+BUNDLE_BELOW = 64 << 10
 PIECE_SIZE = 16 << 20  # a relay passes one piece on while the next arrives
 
-_NOTE = struct.Struct("QQqQQ24x")  # round, tag, to, kind, size
+_NOTE = struct.Struct("QqQQ32x")  # tag, to, kind, size
 _NOTHING, _ONE_FRAME, _FRAMES, _BUNDLE_FOLLOWS, _BUNDLE, _FAREWELL = range(6)
 _FIRST_TAG = 0x5AFE_0000  # far from the tags that users choose
-_POLL_SECONDS = 0.002
 _FOREVER = datetime.timedelta(days=3650)
-_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 @dataclasses.dataclass(slots=True)
 class _Peer:
     rank: int
     inbox: memoryview
-    words: memoryview
     tensor: list[torch.Tensor]
     receiving: Any = None
+    watched: bool = False
     watcher: threading.Thread | None = None
+    to_watch: queue.SimpleQueue[Any] = dataclasses.field(default_factory=queue.SimpleQueue)
 
 
 def _as_tensor(buffer: Any) -> list[torch.Tensor]:
-    if memoryview(buffer).readonly:  # torch would warn, though nothing is written
-        address = np.frombuffer(buffer, np.uint8).ctypes.data
-        buffer = ADDRESS_SPACE[address : address + len(buffer)]
-    return [torch.frombuffer(buffer, dtype=torch.uint8)]
+    return [torch.frombuffer(unguarded(buffer), dtype=torch.uint8)]
 
 
 class GlooWire:
@@ -62,13 +58,13 @@ class GlooWire:
         self._members = members
         self._ranks = list(ranks)
         self._note_tag, self._body_tag = _FIRST_TAG + 2 * lane, _FIRST_TAG + 2 * lane + 1
-        self._round = 0
+        self._arrivals: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
         self._outbox = np.zeros(_NOTE.size + INLINE_LIMIT, np.uint8).data
         self._peers = []
         for rank in ranks:
             if rank != members.rank:
                 inbox = np.zeros(len(self._outbox), np.uint8).data
-                self._peers.append(_Peer(rank, inbox, inbox.cast("Q"), _as_tensor(inbox)))
+                self._peers.append(_Peer(rank, inbox, _as_tensor(inbox)))
         self._sending: list[tuple[int, Any, object]] = []  # each with what keeps its memory alive
         self._in_transfer = False
 
@@ -80,30 +76,29 @@ class GlooWire:
         deadline: float | None,
         into: Parcel | None = None,
     ) -> Parcels | None:
-        self._round = now = self._round + 1
         group = self._members.group()
         kind, size, pieces = self._stage(parcel)
-        _NOTE.pack_into(self._outbox, 0, now, tag, to, kind, size)
+        _NOTE.pack_into(self._outbox, 0, tag, to, kind, size)
         whole = _NOTE.size + size * (kind != _BUNDLE_FOLLOWS)
         for peer in self._peers:
             self._listen(group, peer)
         for peer in self._peers:
             length = whole if to in (EVERYONE, peer.rank) else _NOTE.size
             self._send(group, self._outbox[:length], peer.rank, self._note_tag, parcel)
-        self._await_notes(now, deadline)
+        self._await_notes(deadline)
 
         notes = {peer.rank: _NOTE.unpack_from(peer.inbox) for peer in self._peers}
         parcels: Parcels | None = None
-        if tag != TROUBLE and all(note[1] == tag for note in notes.values()):
+        if tag != TROUBLE and all(note[0] == tag for note in notes.values()):
             parcels = {}
-            large = [rank for rank, note in notes.items() if note[3] >= _BUNDLE_FOLLOWS]
+            large = [rank for rank, note in notes.items() if note[2] >= _BUNDLE_FOLLOWS]
             self._in_transfer = bool(pieces or large)
             relayed = to == EVERYONE and len(large) + bool(pieces) == 1
             for piece in pieces:
                 for rank in self._next_hops(self._members.rank, to, relayed):
                     self._send(group, piece, rank, self._body_tag, parcel)
             for peer in self._peers:
-                _, _, their_to, kind, size = notes[peer.rank]
+                _, their_to, kind, size = notes[peer.rank]
                 if kind and their_to in (EVERYONE, self._members.rank):
                     parcels[peer.rank] = self._read(peer, kind, size, relayed, deadline, into)
         for rank, work, _ in self._sending:
@@ -127,8 +122,8 @@ class GlooWire:
             pack_into(body, parcel)
             return _FRAMES, size, []
         sizes = array.array("Q", map(len, parcel)).tobytes()
-        bundle = [sizes, *(frame for frame in parcel if len(frame) < INLINE_LIMIT)]
-        pieces = [p for frame in parcel if len(frame) >= INLINE_LIMIT for p in _pieces(frame)]
+        bundle = [sizes, *(frame for frame in parcel if len(frame) < BUNDLE_BELOW)]
+        pieces = [p for frame in parcel if len(frame) >= BUNDLE_BELOW for p in _pieces(frame)]
         if (size := packed_size(bundle)) > INLINE_LIMIT:
             return _BUNDLE_FOLLOWS, size, [*_pieces(packed(bundle)), *pieces]
         pack_into(body, bundle)
@@ -157,10 +152,10 @@ class GlooWire:
         small.reverse()
         frames = [
             # numpy asks for huge pages, which makes new memory several times cheaper than torch's.
-            small.pop() if n < INLINE_LIMIT else into[i] if into else np.empty(n, np.uint8).data
+            small.pop() if n < BUNDLE_BELOW else into[i] if into else np.empty(n, np.uint8).data
             for i, n in enumerate(sizes.cast("Q"))
         ]
-        large = [frame for frame in frames if len(frame) >= INLINE_LIMIT]
+        large = [frame for frame in frames if len(frame) >= BUNDLE_BELOW]
         self._receive(large, origin.rank, relayed, deadline)
         return frames
 
@@ -215,48 +210,39 @@ class GlooWire:
                 raise self._members.late([rank]) from None
             raise self._members.gone(rank, error) from None
 
-    def _await_notes(self, now: int, deadline: float | None) -> None:
+    def _await_notes(self, deadline: float | None) -> None:
         """gloo's wait ignores Ctrl-C and other peers' deaths, and breaks the group on a timeout.
 
-        So we watch the inboxes for a moment, and after that leave the waiting to threads.
+        So a thread for each peer does the waiting. Polling instead starves gloo's own thread.
         """
-        stop = time.monotonic() + _POLL_SECONDS
-        missing = {}
+        missing = {peer.rank: peer for peer in self._peers}
         for peer in self._peers:
-            while peer.words[0] != now and time.monotonic() < stop:
-                _give_way()
-            if peer.words[0] == now:
-                self._finish(peer.receiving, peer.rank, deadline)
-                self._accept(peer)
-            else:
-                missing[peer.rank] = peer
-        if not missing:
-            return
+            if peer.watcher is None:
+                arguments = peer.rank, peer.to_watch, self._arrivals
+                peer.watcher = threading.Thread(
+                    None, _watch, "safeproc-gloo", arguments, daemon=True
+                )
+                peer.watcher.start()
+            peer.watched = True
+            peer.to_watch.put(peer.receiving)
         deadline = self._members.deadline(deadline)
-        outcomes: queue.SimpleQueue[tuple[int, Exception | None]] = queue.SimpleQueue()
-        for peer in missing.values():
-            arguments = peer.rank, peer.receiving, outcomes
-            peer.watcher = threading.Thread(None, _watch, "safeproc-gloo", arguments, daemon=True)
-            peer.watcher.start()
         while missing:
             try:
-                rank, error = outcomes.get(timeout=max(deadline - time.monotonic(), 0))
+                rank, error = self._arrivals.get(timeout=max(deadline - time.monotonic(), 0))
             except queue.Empty:
                 raise self._members.late(missing) from None
             if error is not None:
                 raise self._members.gone(rank, error)
-            self._accept(missing.pop(rank))
-
-    def _accept(self, peer: _Peer) -> None:
-        peer.receiving = peer.watcher = None
-        if peer.words[3] == _FAREWELL:
-            raise self._members.farewell(peer.rank, peer.inbox[_NOTE.size :].tobytes())
+            peer = missing.pop(rank)
+            peer.receiving, peer.watched = None, False
+            if _NOTE.unpack_from(peer.inbox)[2] == _FAREWELL:
+                raise self._members.farewell(rank, peer.inbox[_NOTE.size :].tobytes())
 
     def give_up(self, error: SafeprocError) -> None:
         group = self._members.group()
         if group is None:
             return
-        note = _NOTE.pack(0, TROUBLE, EVERYONE, _FAREWELL, 0) + pickle.dumps(error)
+        note = _NOTE.pack(TROUBLE, EVERYONE, _FAREWELL, 0) + pickle.dumps(error)
         for peer in self._peers:
             with contextlib.suppress(RuntimeError, SafeprocError):
                 if self._in_transfer:  # no note can get through, so close the connections
@@ -267,8 +253,11 @@ class GlooWire:
     def close(self) -> None:
         """A thread that came back from gloo while Python shuts down would abort the process."""
         for peer in self._peers:
-            if peer.watcher is not None and peer.watcher.is_alive():
-                _hang_up(peer.receiving)
+            if peer.watcher is not None:
+                peer.to_watch.put(None)
+                peer.watcher.join(0.05)
+                if peer.watched and peer.watcher.is_alive():
+                    _hang_up(peer.receiving)
                 peer.watcher.join(1)
 
 
@@ -277,13 +266,15 @@ def _pieces(buffer: Any) -> list[memoryview]:
     return [view[start : start + PIECE_SIZE] for start in range(0, len(view), PIECE_SIZE)]
 
 
-def _watch(rank: int, work: Any, outcomes: queue.SimpleQueue[Any]) -> None:
-    try:
-        work.wait(_FOREVER)
-    except RuntimeError as error:
-        outcomes.put((rank, error))
-    else:
-        outcomes.put((rank, None))
+def _watch(rank: int, works: queue.SimpleQueue[Any], arrivals: queue.SimpleQueue[Any]) -> None:
+    while (work := works.get()) is not None:
+        failure = None
+        try:
+            work.wait(_FOREVER)
+        except RuntimeError as error:
+            failure = str(error)
+        del work
+        arrivals.put((rank, failure))
 
 
 def _hang_up(pending: Any) -> None:

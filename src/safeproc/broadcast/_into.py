@@ -130,7 +130,10 @@ def _update(channel: Channel, wire: Wire, tag: int, deadline: float | None, give
         for bucket in _buckets(direct, channel.device(), limit, receiving):
             transfer(channel.members.group(), bucket, root, EVERYONE)
     for bucket in _buckets(through_host, torch.device("cpu"), limit, receiving):
-        views = [memoryview(b""), *map(host_view, bucket)]  # a wire may hand the first frame over read-only
+        views = [
+            memoryview(b""),
+            *map(host_view, bucket),
+        ]  # a wire may hand the first frame over read-only
         if not receiving:
             _call.exchange(channel, wire, tag, deadline, views)
             continue

@@ -1,20 +1,20 @@
 """The wire among the ranks of one host.
 
-Each rank writes to its own memory file: two words of state, a semaphore for each reader, two
+Each rank writes to its own memory file: a few words of state, a semaphore for each reader, two
 slots for notes, and an arena for parcels that do not fit a slot. Two slots are enough, because a
 rank starts a round only after all others have finished the last but one.
 """
 
 from __future__ import annotations
 
-import ctypes
+import _multiprocessing
 import dataclasses
 import mmap
 import os
 import pickle
 import struct
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import BroadcastError, SafeprocError
 from ..process._keeper import birth_time
@@ -27,13 +27,13 @@ from ._wire import EVERYONE, TROUBLE, Members, Parcel, Parcels, Wire
 
 INLINE_LIMIT = 128 << 10
 
-_FINISHED, _GAVE_UP_IN = 0, 8  # word indexes, a cache line apart
+_FINISHED, _COPYING_IN, _GAVE_UP_IN = 0, 1, 8  # the words of state, which hold rounds
 _FAREWELL, _SEMAPHORES, _SLOTS = 128, 4096, 65536
 _SLOT_SIZE = INLINE_LIMIT + 65536
 _BOARD_SIZE = _SLOTS + 2 * _SLOT_SIZE
 _NOTE = struct.Struct("QQqQQQ")  # round, tag, to, kind, size, offset
 _NOTHING, _ONE_FRAME, _FRAMES, _SEGMENT, _NO_ROOM = range(5)
-_SPINS, _YIELD_SECONDS, _CHECK_SECONDS = 100, 0.001, 0.1
+_SPINS, _YIELD_SECONDS, _COPY_SECONDS, _CHECK_SECONDS = 150, 0.001, 0.02, 0.1
 
 
 class Address(NamedTuple):
@@ -49,7 +49,7 @@ class _Peer:
     address: Address
     memory: memoryview
     state: memoryview
-    posted: ctypes.c_void_p
+    take: Any  # acquires the semaphore that it posts for us
     arena: ArenaReader
 
 
@@ -60,6 +60,12 @@ def host_key() -> object:
         return boot.read(), *namespaces, os.geteuid()
 
 
+def _semaphore_at(address: int) -> Any:
+    """multiprocessing's wrapper costs a fifth of a ctypes call, and its waits heed Ctrl-C."""
+    wrapper: Any = _multiprocessing.SemLock
+    return wrapper._rebuild(address, 1, wrapper.SEM_VALUE_MAX, None)
+
+
 class ShmWire:
     """Make one on every rank, pass the addresses round, and then `attach`."""
 
@@ -68,9 +74,6 @@ class ShmWire:
         self._peers: list[_Peer] = []
         self._round = 0
         self.fallback: Wire | None = None  # for parcels that find no room
-        # These two never block, and keeping the GIL halves their cost.
-        quick = ctypes.PyDLL(None)
-        self._post, self._try_wait = quick.sem_post, quick.sem_trywait
         fd = memory_file("broadcast")
         try:
             os.posix_fallocate(fd, 0, _BOARD_SIZE)
@@ -81,7 +84,7 @@ class ShmWire:
         self._memory = self._board.view(_BOARD_SIZE)
         self._state = self._memory.cast("Q")
         self._arena = Arena(fd, _BOARD_SIZE)
-        self._semaphores: list[ctypes.c_void_p] = []
+        self._posts: list[Any] = []
         self.address = Address(os.getpid(), birth_time(os.getpid()), fd, os.fstat(fd).st_ino)
 
     def attach(self, addresses: dict[int, Address]) -> None:
@@ -93,9 +96,9 @@ class ShmWire:
         for rank, address in addresses.items():
             if rank == self._members.rank:
                 continue
-            ours = ctypes.c_void_p(self._board.address + _SEMAPHORES + 64 * self._places[rank])
+            ours = self._board.address + _SEMAPHORES + 64 * self._places[rank]
             libc().sem_init(ours, 1, 0)
-            self._semaphores.append(ours)
+            self._posts.append(_semaphore_at(ours).release)
             # The kernel lets only the same user open this.
             arena = ArenaReader(os.open(f"/proc/{address.pid}/fd/{address.fd}", os.O_RDWR), mine)
             try:
@@ -106,8 +109,8 @@ class ShmWire:
                 arena.close()
                 raise
             memory = board.view(_BOARD_SIZE)
-            posted = ctypes.c_void_p(board.address + _SEMAPHORES + 64 * mine)
-            self._peers.append(_Peer(rank, address, memory, memory.cast("Q"), posted, arena))
+            take = _semaphore_at(board.address + _SEMAPHORES + 64 * mine).acquire
+            self._peers.append(_Peer(rank, address, memory, memory.cast("Q"), take, arena))
 
     def exchange(
         self,
@@ -129,15 +132,16 @@ class ShmWire:
                 kind = _FRAMES
                 pack_into(self._memory[body:], parcel)
             else:
+                self._state[_COPYING_IN] = now
                 kind, offset, size = self._put(parcel, size, to)
         _NOTE.pack_into(self._memory, slot, now, tag, to, kind, size, offset)
-        for semaphore in self._semaphores:
-            self._post(semaphore)  # unlike a plain flag, this orders memory on every processor
+        for post in self._posts:
+            post()  # unlike a plain flag, this orders memory on every processor
 
         parcels: Parcels = {}
         agreed, fits = tag != TROUBLE, kind != _NO_ROOM
         for peer in self._peers:
-            if self._try_wait(peer.posted):
+            if not peer.take(False):
                 self._wait_for(peer, now, deadline)
             if 0 < peer.state[_GAVE_UP_IN] <= now:
                 self._check(now)
@@ -172,20 +176,21 @@ class ShmWire:
 
     def _wait_for(self, peer: _Peer, now: int, deadline: float | None) -> None:
         """Spin briefly, then yield, then sleep: a long spin starves a peer on the same core."""
-        try_wait, posted = self._try_wait, peer.posted
+        take = peer.take
         for _ in self._spins:
-            if not try_wait(posted):
+            if take(False):
                 return
-        sleep_at, give_way = time.monotonic() + _YIELD_SECONDS, libc().sched_yield
-        while time.monotonic() < sleep_at:
+        started, give_way = time.monotonic(), libc().sched_yield
+        # Waking a core is slow, so stay up for a parcel that is on its way, if cores are spare.
+        while (waited := time.monotonic() - started) < _YIELD_SECONDS or (
+            self._spins and peer.state[_COPYING_IN] == now and waited < _COPY_SECONDS
+        ):
             give_way()
-            if not try_wait(posted):
+            if take(False):
                 return
         deadline = self._members.deadline(deadline)
         while True:
-            pause = min(_CHECK_SECONDS, max(deadline - time.monotonic(), 0))
-            until = struct.pack("qq", *divmod(time.time_ns() + int(pause * 1e9), 10**9))
-            if not libc().sem_timedwait(posted, until):
+            if take(True, min(_CHECK_SECONDS, deadline - time.monotonic())):
                 return
             self._check(now)
             if time.monotonic() >= deadline:
@@ -210,8 +215,8 @@ class ShmWire:
         self._memory[_FAREWELL : _FAREWELL + len(pickled)] = pickled
         libc().sched_yield()  # a system call, so that the text is there before the mark
         self._state[_GAVE_UP_IN] = self._round + 1
-        for semaphore in self._semaphores:
-            self._post(semaphore)
+        for post in self._posts:
+            post()
         if self.fallback is not None:
             self.fallback.give_up(error)
 

@@ -49,10 +49,10 @@ class Members:
     rank: int
     names: Sequence[int]
     group: Callable[[], Any]  # a weak reference: the group's end is what closes the wires
-    timeout: Callable[[], float]
+    timeout: float
 
     def deadline(self, given: float | None) -> float:
-        return time.monotonic() + self.timeout() if given is None else given
+        return time.monotonic() + self.timeout if given is None else given
 
     def late(self, ranks: Iterable[int]) -> DeadlineError:
         names = [self.names[rank] for rank in ranks]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,14 +33,21 @@ ADDRESS_SPACE = memoryview(_Span.from_address(0)).cast("B")
 class Frames(list[Any]):
     """An encoded object: its description, then one flat buffer for each tensor or array."""
 
-    __slots__ = ("on_device", "owners")
-    owners: list[object]  # keeps the buffers' memory alive
-    on_device: list[torch.Tensor]  # bytes that the transport moves from device to device
+    owners: Sequence[object] = ()  # keeps the buffers' memory alive
+    on_device: Sequence[torch.Tensor] = ()  # bytes that go from device to device
 
 
 def host_view(dense: torch.Tensor) -> memoryview:
     start = dense.data_ptr()
     return ADDRESS_SPACE[start : start + dense.nbytes]
+
+
+def unguarded(buffer: Any) -> memoryview:
+    """The same memory, marked writable for those who insist, though they only read it."""
+    if not memoryview(buffer).readonly:
+        return memoryview(buffer)
+    start = np.frombuffer(buffer, np.uint8).ctypes.data
+    return ADDRESS_SPACE[start : start + len(buffer)]
 
 
 def owning_view(view: memoryview, owner: object) -> memoryview:

@@ -14,7 +14,7 @@ import torch
 
 from ..process._by_value import ByValuePickler
 from . import _rebuild
-from ._memory import ADDRESS_SPACE, DTYPE_NAMES, Frames, host_view
+from ._memory import ADDRESS_SPACE, DTYPE_NAMES, Frames, host_view, unguarded
 from ._reduce import reduce_array, reduce_storage, reduce_tensor
 
 _MAIN_DEFINITION_LIMIT = 256 << 10
@@ -26,9 +26,7 @@ _SIMPLE_DTYPES = {
     if not dtype.is_complex and not name.startswith("q")
 }
 _Tensor, _PickleBuffer, _strided = torch.Tensor, pickle.PickleBuffer, torch.strided
-_host_tensor, _c_dump = _rebuild.host_tensor, pickle.Pickler.dump
-# Stands in for a buffer. It is writable, so that pickle leaves the received one writable.
-_PLACEHOLDER = bytearray()
+_host_tensor, _c_dump, _loads = _rebuild.host_tensor, pickle.Pickler.dump, pickle.loads
 
 
 class _Output:
@@ -37,33 +35,28 @@ class _Output:
     def __init__(self) -> None:
         self.chunks: list[bytes] = []
         self.write = self.chunks.append
-        self.frames = Frames()
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.owners: list[object] = []
+        self.on_device: list[torch.Tensor] = []
         self.device_type: str | None = None
 
-    def take_buffer(self, buffer: pickle.PickleBuffer) -> None:
-        if view := buffer.raw():  # another library's; ours are in the frames already
-            self.frames.append(view)
-        elif view.obj is not _PLACEHOLDER:
-            self.frames.append(memoryview(b""))
-
     def place_view(self, view: memoryview) -> object:
-        self.frames.append(view)
-        return _PickleBuffer(_PLACEHOLDER)
+        self.owners.append(view)
+        return _PickleBuffer(unguarded(view))  # or pickle would make it arrive read-only
 
     def place_tensor(self, flat: torch.Tensor) -> object:
         if flat.device.type == self.device_type:
-            self.frames.on_device.append(flat)
-            return len(self.frames.on_device) - 1
-        flat = flat.cpu()
-        self.frames.owners.append(flat)
-        return self.place_view(host_view(flat))
+            self.on_device.append(flat)
+            return len(self.on_device) - 1
+        self.owners.append(flat := flat.cpu())
+        return _PickleBuffer(host_view(flat))
 
 
 class _Pickler(ByValuePickler):
     def __init__(self, main_by_value: bool = False) -> None:
         self.output = _Output()
         self.main_by_value = main_by_value
-        super().__init__(self.output, protocol=5, buffer_callback=self.output.take_buffer)
+        super().__init__(self.output, protocol=5, buffer_callback=self.output.buffers.append)
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -81,9 +74,8 @@ class _Pickler(ByValuePickler):
                 and (start := obj.data_ptr())
                 and output.device_type != "cpu"
             ):
-                output.frames.owners.append(obj)
-                output.frames.append(ADDRESS_SPACE[start : start + size])
-                data = _PickleBuffer(_PLACEHOLDER)
+                output.owners.append(obj)
+                data = _PickleBuffer(ADDRESS_SPACE[start : start + size])
                 return _host_tensor, (data, name, (*obj.shape,), obj.stride())
         elif obj is _host_tensor:
             return NotImplemented
@@ -108,22 +100,28 @@ class _Pickler(ByValuePickler):
 _idle_picklers: list[_Pickler] = []
 
 
-def dump(obj: Any, device_type: str | None = None, *, main_by_value: bool = False) -> Frames:
-    """Tensors on `device_type` go to `on_device` in the result. All others go through the host."""
+def dump(obj: Any, device_type: str | None = None, *, main_by_value: bool = False) -> Any:
+    """The frames of `obj`: `Frames`, or just a tuple if there is nothing to keep alive.
+
+    Tensors on `device_type` go to `on_device` in the result. All others go through the host.
+    """
     try:
         pickler = _Pickler(True) if main_by_value else _idle_picklers.pop()
     except IndexError:
         pickler = _Pickler()
     output = pickler.output
-    frames = output.frames
-    frames.append(b"")
-    frames.owners, frames.on_device, output.device_type = [], [], device_type
+    output.device_type = device_type
     _c_dump(pickler, obj)
-    frames[0] = head = b"".join(output.chunks)
+    head = b"".join(output.chunks)
+    frames: Any = (head,)
+    if output.buffers or device_type:
+        frames = Frames((head, *map(_PickleBuffer.raw, output.buffers)))
+        frames.owners, frames.on_device = output.owners, output.on_device
+        output.owners, output.on_device = [], []
+        output.buffers.clear()
     if len(head) < _REUSE_LIMIT and not (main_by_value or pickler.globals_ref):
         pickler.clear_memo()
         output.chunks.clear()
-        output.frames = Frames()
         _idle_picklers.append(pickler)
     return frames
 
@@ -133,10 +131,10 @@ def load(
 ) -> Any:
     """The result takes over the buffers, which must be writable, aligned and nobody else's."""
     if device is None and not on_device:
-        return pickle.loads(frames[0], buffers=frames[1:])
+        return _loads(frames[0], buffers=frames[1:]) if len(frames) > 1 else _loads(frames[0])
     token = _rebuild.arrival.set((device, on_device))
     try:
-        return pickle.loads(frames[0], buffers=frames[1:])
+        return _loads(frames[0], buffers=frames[1:])
     finally:
         _rebuild.arrival.reset(token)
 

@@ -38,7 +38,7 @@ def dump_plain(obj: Any) -> Frames:
     scalars: list[Any] = []
     blobs: list[bytes] = []
     frames = Frames([b""])
-    frames.owners = []
+    frames.owners = owners = list[object]()
 
     def add(letter: str, *values: Any) -> None:
         letters.append(letter)
@@ -71,7 +71,7 @@ def dump_plain(obj: Any) -> Frames:
         elif kind in (torch.Tensor, torch.nn.Parameter) and _is_dense(node):
             details = DTYPE_NAMES[node.dtype], node.requires_grad, node.ndim, *node.shape
             add("T" if kind is torch.Tensor else "P", *details)
-            frames.owners.append(flat := flat_bytes(node).cpu())
+            owners.append(flat := flat_bytes(node).cpu())
             frames.append(host_view(flat))
         elif (kind is np.ndarray or isinstance(node, np.generic)) and (name := _name(node)):
             add("A" if kind is np.ndarray else "n", name, node.ndim, *node.shape)

@@ -104,7 +104,7 @@ def _local_crews(plan: Plan, method: str, recipe: Any) -> tuple[str, Callable[[]
 
 def _encoded(recipe: Any, plan: Plan) -> Sequence[Any]:
     try:
-        frames = dump(recipe, main_by_value=True)
+        frames: Sequence[Any] = dump(recipe, main_by_value=True)
     except Exception as error:
         raise TypeError(
             f"{plan.name} and its arguments must be picklable, except for a fork that is never "

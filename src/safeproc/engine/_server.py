@@ -99,4 +99,5 @@ def _describe(error: BaseException, doing: str) -> Sequence[Any]:
         type(error) is RuntimeError and "gloo" in text.rpartition("RuntimeError")[2].lower()
     )
     summary = traceback.format_exception_only(error)[0].strip()
-    return dump((summary, text, original, echo))
+    frames: Sequence[Any] = dump((summary, text, original, echo))
+    return frames

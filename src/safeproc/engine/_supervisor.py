@@ -213,9 +213,7 @@ class Supervisor:
 
     def _next_death(self) -> WorkerDiedError | None:
         """Settle replies for up to one tick."""
-        soonest = min(
-            (call.deadline for call in self._ledger.calls()), default=NEVER
-        )
+        soonest = min((call.deadline for call in self._ledger.calls()), default=NEVER)
         for event in self.crew.poll(max(0, min(TICK_SECONDS, soonest - time.monotonic()))):
             if isinstance(event, Death):
                 text = f"rank {event.rank} (pid {event.pid}) {event.account}"
@@ -225,11 +223,7 @@ class Supervisor:
 
     def _expire_calls(self) -> None:
         now, ledger = time.monotonic(), self._ledger
-        due = [
-            c
-            for c in ledger.calls()
-            if c.deadline <= now and ledger.claim(c)
-        ]
+        due = [c for c in ledger.calls() if c.deadline <= now and ledger.claim(c)]
         stacks: dict[int, str] = {}
         for call in due:
             if call.echo is not None:

@@ -51,13 +51,16 @@ def fork_kept(control: int, owner: int, owner_birth: int | None) -> None:
     All signals must be blocked. The keeper leaves them so, and only SIGKILL can end it early.
     """
     import ctypes
+    import random
 
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
     keeper = os.getpid()
+    stream = random.getstate()
     child = os.fork()
     if child == 0:
+        random.setstate(stream)  # Python reseeds it from noise, and then runs do not repeat
         # Safe here, unlike in the owner: the thread that forked is the keeper's only one.
         prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
         if os.getppid() != keeper:

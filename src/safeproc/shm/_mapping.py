@@ -25,6 +25,7 @@ def libc() -> ctypes.CDLL:
     library.munmap.argtypes = [pointer, size]
     library.madvise.argtypes = [pointer, size, number]
     library.fallocate.argtypes = [number, number, offset, offset]
+    library.sem_init.argtypes = [pointer, number, ctypes.c_uint]
     return library
 
 
