@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Awaitable
 from typing import Any
 
 import zmq
+import zmq.asyncio
 
 from . import codec
 
@@ -28,11 +27,11 @@ def recv_object(socket: zmq.Socket[Any], *, allow_pickle: bool = False) -> Any:
 
     A bad message is a ValueError, and the socket stays usable.
     """
+    if isinstance(socket, zmq.asyncio.Socket):
+        return _recv_later(socket, allow_pickle)
+    return codec.decode(socket.recv_multipart(copy=False), allow_pickle=allow_pickle)
 
-    async def decoded(message: Awaitable[Any]) -> Any:
-        return codec.decode(await message, allow_pickle=allow_pickle)
 
-    frames: Any = socket.recv_multipart(copy=False)
-    if inspect.isawaitable(frames):
-        return decoded(frames)
-    return codec.decode(frames, allow_pickle=allow_pickle)
+async def _recv_later(socket: zmq.asyncio.Socket, allow_pickle: bool) -> Any:
+    """The receive starts in here, so a task that is cancelled before it runs takes no message."""
+    return codec.decode(await socket.recv_multipart(copy=False), allow_pickle=allow_pickle)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import array
 import datetime
+import functools
 import math
 import numbers
 import operator
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,11 @@ _TRANSPORTS = ("auto", "shm", "group")
 
 class InStepError(Exception):
     """Carries an error that every rank raises at the same point, so the group stays usable."""
+
+    def unload(self) -> Any:
+        """Lets go of the error, or the two would form a cycle that keeps the payload alive."""
+        (error,), self.args = self.args, ()
+        return error
 
 
 def root_of(channel: Channel, rank: Any, group_rank: Any, word: str) -> int:
@@ -105,7 +111,7 @@ def run(
         finally:
             channel.in_use.release()
     except InStepError as carrier:
-        raise carrier.args[0] from carrier.__cause__
+        raise carrier.unload() from carrier.__cause__
     except BaseException as error:
         channel.fail(error)
         raise
@@ -183,13 +189,32 @@ def deliver(
     if parcels is None:
         raise explain(channel, wire, tag, deadline)
     if channel.device_type is not None:
-        group, device = channel.members.group(), channel.device()
-        for sender in range(channel.size):
-            if sender in parcels:
-                sizes = array.array("Q", bytes(parcels[sender].pop()))
-                flats = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
-                transfer(group, flats, sender, to)
-                parcels[sender].append(flats)
-            elif sender == channel.rank and frames is not None:
-                transfer(group, frames.on_device, sender, to)
+        _deliver_on_device(
+            channel, wire, tag, deadline, frames.on_device if frames else (), to, parcels
+        )
     return parcels
+
+
+def _deliver_on_device(
+    channel: Channel,
+    wire: Wire,
+    tag: int,
+    deadline: float | None,
+    outgoing: Sequence[torch.Tensor],
+    to: int,
+    parcels: Parcels,
+) -> None:
+    """Replace the last frame of each parcel, which has sizes, with the bytes themselves."""
+    if to == EVERYONE and not outgoing and not any(frames[-1] for frames in parcels.values()):
+        return  # an empty frame stands for no tensors as well
+    try:
+        empty = functools.partial(torch.empty, dtype=torch.uint8, device=channel.device())
+        for frames in parcels.values():
+            frames[-1] = [empty(size) for size in array.array("Q", bytes(frames[-1]))]
+    except Exception as error:
+        raise refuse(channel, wire, tag, deadline, error) from error
+    # A transfer cannot be called off, so it starts only when every receiver has found room.
+    exchange(channel, wire, tag, deadline, None)
+    for sender in range(channel.size):
+        flats = parcels[sender][-1] if sender in parcels else ()
+        transfer(channel.members.group(), outgoing if sender == channel.rank else flats, sender, to)

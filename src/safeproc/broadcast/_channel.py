@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import BroadcastError, DeadlineError, SafeprocError
+from ..tensors._devices import accelerator_type
 from ._device import DeviceWire
 from ._gloo import GlooWire
 from ._hosts import HostsWire
@@ -48,10 +49,8 @@ class Channel:
             timeout = _timeout(group, "cpu" if self.has_gloo else self.device_type)
             self.members = Members(self.rank, self.names, weakref.ref(group), timeout)
 
-    def device(self, wanted: torch.device | None = None) -> torch.device:
+    def device(self) -> torch.device:
         """This rank's own device, so that no context is made on another rank's."""
-        if wanted is not None and wanted.type == self.device_type:
-            return wanted
         bound = getattr(self.members.group(), "bound_device_id", None)
         return bound or torch.device(self.device_type or "cpu")
 
@@ -106,7 +105,7 @@ class Channel:
             elif 1 < len(heads) < self.size and self.has_gloo:
                 local.fallback = GlooWire(self.members, list(near), lane=1)
                 across = GlooWire(self.members, heads, lane=2) if self.rank in heads else None
-                self.wires["auto"] = HostsWire(self.rank, leaders, local, across)
+                self.wires["auto"] = HostsWire(self.members, leaders, local, across)
                 self.route = "shm+group"
             else:
                 self.wires["auto"], self.route = whole, "group"
@@ -130,10 +129,7 @@ class Channel:
     def close(self) -> None:
         if os.getpid() == self._pid:
             name = self.names[self.rank]
-            farewell = BroadcastError(f"rank {name} has left the group", name)
-            self.failure = self.failure or farewell
-            if shared := self.wires.get("shm"):
-                shared.give_up(farewell)
+            self.fail(BroadcastError(f"rank {name} has left the group", name))
             for wire in self._outermost_wires():
                 wire.close()
             self.wires.clear()
@@ -157,7 +153,7 @@ def _backends(group: Any) -> tuple[bool, str | None]:
     """Whether gloo carries CPU tensors, and which device type has a backend of its own."""
     names = {d.type: group._get_backend(d).name() for d in getattr(group, "_device_types", ())}
     names = names or {"cuda" if group.name() == "nccl" else "cpu": group.name()}
-    others = sorted((kind for kind, name in names.items() if name != "gloo"), key="cpu".__eq__)
+    others = [kind for kind in (accelerator_type(), "cpu") if names.get(kind, "gloo") != "gloo"]
     return names.get("cpu") == "gloo", others[0] if others else None
 
 

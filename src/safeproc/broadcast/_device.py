@@ -25,6 +25,7 @@ _NOTE = struct.Struct("QqQ40x")  # tag, to, size
 _INLINE_LIMIT = 4096 - _NOTE.size
 
 
+@torch.inference_mode()  # the only mode that may write to every tensor
 def transfer(group: Any, flats: Sequence[torch.Tensor], sender: int, to: int) -> None:
     """Send or fill flat uint8 tensors of the same sizes on both sides, with no copy to the host.
 

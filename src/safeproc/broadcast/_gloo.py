@@ -15,6 +15,7 @@ import queue
 import struct
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ PIECE_SIZE = 16 << 20  # a relay passes one piece on while the next arrives
 
 _NOTE = struct.Struct("QqQQ32x")  # tag, to, kind, size
 _NOTHING, _ONE_FRAME, _FRAMES, _BUNDLE_FOLLOWS, _BUNDLE, _FAREWELL = range(6)
+_READY = bytes(_NOTE.size)
 _FIRST_TAG = 0x5AFE_0000  # far from the tags that users choose
 _FOREVER = datetime.timedelta(days=3650)
 
@@ -92,7 +94,8 @@ class GlooWire:
         if tag != TROUBLE and all(note[0] == tag for note in notes.values()):
             parcels = {}
             large = [rank for rank, note in notes.items() if note[2] >= _BUNDLE_FOLLOWS]
-            self._in_transfer = bool(pieces or large)
+            if pieces or large:
+                self._begin_transfer(group, deadline)
             relayed = to == EVERYONE and len(large) + bool(pieces) == 1
             for piece in pieces:
                 for rank in self._next_hops(self._members.rank, to, relayed):
@@ -109,6 +112,14 @@ class GlooWire:
             with contextlib.suppress(SafeprocError):  # it may have left after its last round
                 self._listen(group, peer)  # early, so that the next note need not wait for us
         return parcels
+
+    def _begin_transfer(self, group: Any, deadline: float | None) -> None:
+        """A second round of notes: a rank that gave up while it waited would never take the bytes."""
+        self._in_transfer = True
+        for peer in self._peers:
+            self._listen(group, peer)
+            self._send(group, _READY, peer.rank, self._note_tag, None)
+        self._await_notes(deadline)
 
     def _stage(self, parcel: Parcel | None) -> tuple[int, int, list[Any]]:
         """Fill the note's body. Gives its kind and size, and the pieces that must follow."""
@@ -259,6 +270,10 @@ class GlooWire:
                 if peer.watched and peer.watcher.is_alive():
                     _hang_up(peer.receiving)
                 peer.watcher.join(1)
+        if (group := self._members.group()) is not None:
+            # gloo's thread spins for ever on a message whose receive has been dropped.
+            pending = [self._sending, *(peer.receiving for peer in self._peers)]
+            weakref.finalize(group, pending.clear).atexit = False
 
 
 def _pieces(buffer: Any) -> list[memoryview]:

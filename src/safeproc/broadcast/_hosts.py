@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import SafeprocError
-from ._wire import EVERYONE, TROUBLE, Parcel, Parcels, Wire
+from ._wire import EVERYONE, TROUBLE, Members, Parcel, Parcels, Wire
+
+# Each hop waits this much longer than the one before, whose ranks know better who is late.
+_GRACE = 0.25
 
 
 class HostsWire:
     """`leaders[rank]` leads that rank's host. Only leaders have a wire `across`."""
 
-    def __init__(self, rank: int, leaders: Sequence[int], local: Wire, across: Wire | None) -> None:
-        self._rank, self._leaders = rank, leaders
+    def __init__(
+        self, members: Members, leaders: Sequence[int], local: Wire, across: Wire | None
+    ) -> None:
+        self._members, self._rank, self._leaders = members, members.rank, leaders
         self._local, self._across = local, across
 
     def exchange(
@@ -38,13 +43,14 @@ class HostsWire:
                 TROUBLE if near is None else tag,
                 None if to_host == leader else _bundle(leaving),
                 to_host,
-                deadline,
+                self._members.deadline(deadline) + _GRACE,
             )
             far = None if crossed is None else _unbundle(crossed)
         # The leader's tag carries the other hosts' verdict to its own.
         arriving = _bundle(far or {}) if stays and to != self._rank else None
         verdict = TROUBLE if near is None or far is None else tag
-        relayed = self._local.exchange(verdict, arriving, to if stays else leader, deadline)
+        last = self._members.deadline(deadline) + 2 * _GRACE
+        relayed = self._local.exchange(verdict, arriving, to if stays else leader, last)
         if near is None or far is None or relayed is None:
             return None
         return near | far | _unbundle(relayed) if wanted else {}

@@ -46,7 +46,7 @@ def broadcast_into(
 
 def _tensors(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(node, torch.nn.Module):
-        node = node.state_dict()
+        node = _own_state(node)
     if isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
             yield from _tensors(child, (*path, str(key)))
@@ -64,6 +64,22 @@ def _tensors(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, torch.Tens
     ):
         raise TypeError(f"{name} is not a dense tensor with memory of its own")
     yield name, node.detach()
+
+
+def _own_state(module: torch.nn.Module) -> dict[str, Any]:
+    """Its state dict, unless a write to that would not reach the module."""
+    state = module.state_dict(keep_vars=True)
+    own = [*module.parameters(), *module.buffers()]
+    known = set(map(id, own))
+    made = {k: t for k, t in state.items() if isinstance(t, torch.Tensor) and id(t) not in known}
+    memory = {t.untyped_storage().data_ptr() for t in own} if made else ()
+    for name, tensor in made.items():
+        if tensor.numel() and tensor.untyped_storage().data_ptr() not in memory:
+            raise TypeError(
+                f"{name} is not in the module's own memory, since a hook or extra state made it; "
+                "pass dict(module.named_parameters()) instead"
+            )
+    return state
 
 
 def _manifest(tree: Any, receiving: bool) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
@@ -127,13 +143,13 @@ def _update(channel: Channel, wire: Wire, tag: int, deadline: float | None, give
             (direct if on_devices else through_host).append(tensor)
 
     if direct:
+        # A transfer cannot be called off, so find out first if a rank gave up while it waited.
+        _call.exchange(channel, wire, tag, deadline, None)
         for bucket in _buckets(direct, channel.device(), limit, receiving):
             transfer(channel.members.group(), bucket, root, EVERYONE)
     for bucket in _buckets(through_host, torch.device("cpu"), limit, receiving):
-        views = [
-            memoryview(b""),
-            *map(host_view, bucket),
-        ]  # a wire may hand the first frame over read-only
+        # A wire may hand the first frame over read-only.
+        views = [memoryview(b""), *map(host_view, bucket)]
         if not receiving:
             _call.exchange(channel, wire, tag, deadline, views)
             continue
@@ -155,11 +171,12 @@ def _buckets(
     bucket: list[torch.Tensor] = []
     staged: list[tuple[torch.Tensor, torch.Tensor]] = []
     room = limit
+    device = torch.empty(0, device=device).device  # with its index
     for tensor in tensors:
         in_place = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
         if not receiving:
             flat = flat_bytes(tensor).to(device)
-        elif in_place and tensor.device == tensor.new_empty(0, device=device).device:
+        elif in_place and tensor.device == device:
             flat = flat_bytes(tensor)
         else:
             flat = torch.empty(tensor.nbytes, dtype=torch.uint8, device=device)

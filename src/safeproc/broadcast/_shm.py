@@ -169,6 +169,8 @@ class ShmWire:
 
     def _put(self, parcel: Parcel, size: int, to: int) -> tuple[int, int, int]:
         readers = [self._places[p.rank] for p in self._peers if to in (EVERYONE, p.rank)]
+        if not readers:
+            return _NOTHING, 0, 0
         try:
             return _SEGMENT, *self._arena.put(parcel, size, readers)
         except OSError:

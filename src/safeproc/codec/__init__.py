@@ -37,14 +37,21 @@ def decode(frames: Iterable[Any], *, allow_pickle: bool = True) -> Any:
     """
     if isinstance(frames, bytes | bytearray | memoryview):
         raise TypeError("decode takes the list of frames that encode returned, not one buffer")
-    head, *views = [memoryview(frame) for frame in frames] or [memoryview(b"")]
-    if len(head) < 6 or head[:4] != _MAGIC or head[5:6] not in (_PICKLE, _PLAIN):
+    head, *views = [_flat(frame) for frame in frames] or [memoryview(b"")]
+    if len(head) < 6 or head[:4] != _MAGIC:
         raise ValueError("these frames were not made by safeproc.codec.encode")
     if head[4] != _VERSION:
         raise ValueError(f"the frames have format version {head[4]}; this release reads {_VERSION}")
+    if head[5:6] not in (_PICKLE, _PLAIN):
+        raise ValueError(f"the frames are of the unknown kind {bytes(head[5:6])!r}")
     buffers = (np.frombuffer(view, np.uint8).copy().data for view in views)
     if head[5:6] == _PLAIN:
         return load_plain(head[6:], buffers)
     if not allow_pickle:
         raise ValueError("the frames hold a pickle; pass allow_pickle=True if you trust the sender")
     return load([head[6:], *buffers])
+
+
+def _flat(frame: Any) -> memoryview:
+    view = memoryview(frame)
+    return view.cast("B") if view.nbytes and view.c_contiguous else memoryview(view.tobytes())

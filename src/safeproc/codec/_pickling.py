@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Sequence
@@ -14,8 +16,8 @@ import torch
 
 from ..process._by_value import ByValuePickler
 from . import _rebuild
-from ._memory import ADDRESS_SPACE, DTYPE_NAMES, Frames, host_view, unguarded
-from ._reduce import reduce_array, reduce_storage, reduce_tensor
+from ._memory import ADDRESS_SPACE, DTYPE_NAMES, Frames, host_view
+from ._reduce import reduce_array, reduce_generator, reduce_storage, reduce_tensor
 
 _MAIN_DEFINITION_LIMIT = 256 << 10
 _REUSE_LIMIT = 4096  # after a larger pickle, clearing the memo costs more than a new pickler
@@ -25,7 +27,11 @@ _SIMPLE_DTYPES = {
     for dtype, name in DTYPE_NAMES.items()
     if not dtype.is_complex and not name.startswith("q")
 }
-_Tensor, _PickleBuffer, _strided = torch.Tensor, pickle.PickleBuffer, torch.strided
+# Stands in the pickle for the next of our views. A PickleBuffer of the view itself would crash
+# CPython before 3.12.7 when the two are collected in a cycle, such as a traceback's.
+_NEXT_VIEW = pickle.PickleBuffer(bytearray(1))
+
+_Tensor, _strided = torch.Tensor, torch.strided
 _host_tensor, _c_dump, _loads = _rebuild.host_tensor, pickle.Pickler.dump, pickle.loads
 
 
@@ -36,20 +42,30 @@ class _Output:
         self.chunks: list[bytes] = []
         self.write = self.chunks.append
         self.buffers: list[pickle.PickleBuffer] = []
+        self.views: list[memoryview] = []
         self.owners: list[object] = []
         self.on_device: list[torch.Tensor] = []
         self.device_type: str | None = None
 
     def place_view(self, view: memoryview) -> object:
-        self.owners.append(view)
-        return _PickleBuffer(unguarded(view))  # or pickle would make it arrive read-only
+        """The result must be the first argument of what the reducer returns, to keep the order."""
+        self.views.append(view)
+        return _NEXT_VIEW
 
     def place_tensor(self, flat: torch.Tensor) -> object:
         if flat.device.type == self.device_type:
             self.on_device.append(flat)
             return len(self.on_device) - 1
         self.owners.append(flat := flat.cpu())
-        return _PickleBuffer(host_view(flat))
+        return self.place_view(host_view(flat))
+
+    def all_views(self) -> list[memoryview]:
+        """Ours, and among them those that other libraries' reducers gave."""
+        ours = iter(self.views)
+        return [
+            next(ours) if buffer is _NEXT_VIEW else np.frombuffer(buffer.raw(), np.uint8).data
+            for buffer in self.buffers
+        ]
 
 
 class _Pickler(ByValuePickler):
@@ -75,8 +91,8 @@ class _Pickler(ByValuePickler):
                 and output.device_type != "cpu"
             ):
                 output.owners.append(obj)
-                data = _PickleBuffer(ADDRESS_SPACE[start : start + size])
-                return _host_tensor, (data, name, (*obj.shape,), obj.stride())
+                output.views.append(ADDRESS_SPACE[start : start + size])
+                return _host_tensor, (_NEXT_VIEW, name, (*obj.shape,), obj.stride())
         elif obj is _host_tensor:
             return NotImplemented
         if isinstance(obj, _Tensor):
@@ -85,16 +101,29 @@ class _Pickler(ByValuePickler):
             return reduce_array(obj, self.output.place_view)
         if kind is torch.UntypedStorage or kind is torch.TypedStorage:
             return reduce_storage(obj)
+        if kind is torch.Generator:
+            return reduce_generator(obj)
         if kind is torch.dtype:
             return _rebuild.dtype, (DTYPE_NAMES[obj],)
-        if (
-            (kind is types.FunctionType or isinstance(obj, type))
-            and obj.__module__ == "__main__"
-            and "<" not in obj.__qualname__
-            and not self.main_by_value
-        ):
-            return _rebuild.main_definition, (obj.__qualname__, _by_value(obj))
+        if kind is types.FunctionType or isinstance(obj, type):
+            if obj.__module__ not in sys.modules:
+                _import_home(obj)
+            elif (
+                obj.__module__ == "__main__"
+                and "<" not in obj.__qualname__
+                and not self.main_by_value
+                # Not if the name has gone to another. A copy that was received has no name here.
+                and _rebuild._in_main(obj.__qualname__) in (obj, None)
+            ):
+                return _rebuild.main_definition, (obj.__qualname__, _by_value(obj))
         return super().reducer_override(obj)
+
+
+def _import_home(definition: Any) -> None:
+    """As pickle does. cloudpickle would copy np.recarray, since numpy.rec loads only on demand."""
+    if str(definition.__module__).partition(".")[0] in sys.modules:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(definition.__module__)
 
 
 _idle_picklers: list[_Pickler] = []
@@ -115,10 +144,12 @@ def dump(obj: Any, device_type: str | None = None, *, main_by_value: bool = Fals
     head = b"".join(output.chunks)
     frames: Any = (head,)
     if output.buffers or device_type:
-        frames = Frames((head, *map(_PickleBuffer.raw, output.buffers)))
+        views = output.views if len(output.views) == len(output.buffers) else output.all_views()
+        frames = Frames((head, *views))
         frames.owners, frames.on_device = output.owners, output.on_device
         output.owners, output.on_device = [], []
         output.buffers.clear()
+        output.views.clear()
     if len(head) < _REUSE_LIMIT and not (main_by_value or pickler.globals_ref):
         pickler.clear_memo()
         output.chunks.clear()

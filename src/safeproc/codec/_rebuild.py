@@ -5,9 +5,11 @@ Stored frames name this module, these functions and their arguments: never move 
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import pickle
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -21,6 +23,8 @@ from ._memory import DTYPES, as_bits
 # The device that the receiver asked for, and the bytes that came from device to device.
 arrival: contextvars.ContextVar[tuple[torch.device | None, Sequence[torch.Tensor]]]
 arrival = contextvars.ContextVar("arrival", default=(None, ()))
+
+_IGNORE = ("ignore", re.compile(""), UserWarning, None, 0)  # equal to no filter of the user's
 
 
 def host_tensor(
@@ -71,6 +75,18 @@ def subclass(kind: type[torch.Tensor], plain: torch.Tensor, requires_grad: bool)
     return torch.Tensor._make_subclass(kind, plain, requires_grad)
 
 
+def wrapper(*details: Any) -> torch.Tensor:
+    """A subclass with no memory of its own. It is on the device that its inner tensors land on."""
+    *layout, theirs, requires_grad = details
+    device = arrival.get()[0] or torch.device(theirs.type if _has(theirs.type) else "cpu")
+    if theirs.type == "meta":
+        device = theirs
+    elif device.index is None and device.type not in ("cpu", "meta"):
+        device = torch.device(device.type, torch.accelerator.current_device_index())
+    result: torch.Tensor = torch._utils._rebuild_wrapper_subclass(*layout, device, requires_grad)
+    return result
+
+
 def tensor_state(target: torch.Tensor, state: Any) -> None:
     if type(target).__setstate__ is torch.Tensor.__setstate__:
         torch._utils._set_obj_state(target, state)
@@ -94,11 +110,33 @@ def sparse(
     return result.requires_grad_(requires_grad)
 
 
+def nested(parts: Sequence[torch.Tensor], kind: torch.dtype, requires_grad: bool) -> torch.Tensor:
+    device = parts[0].device if parts else "cpu"
+    make = functools.partial(torch.nested.nested_tensor, dtype=kind, device=device)
+    result: torch.Tensor = quietly(make, [list(parts)])
+    return result.requires_grad_(requires_grad)
+
+
+def mkldnn(dense: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """The layout exists only on the CPU."""
+    result: torch.Tensor = quietly(dense.to_mkldnn, []) if dense.is_cpu else dense
+    return result.requires_grad_(requires_grad)
+
+
 def quietly(function: Any, args: Sequence[Any]) -> Any:
     """The sender has had torch's notice that a layout is in beta, or deprecated."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    # Not catch_warnings: two threads in it can leave the process with the wrong filters.
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE)
+    try:
         return function(*args)
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(_IGNORE)
+
+
+def generator(device_type: str, state: np.ndarray[Any, Any]) -> torch.Generator:
+    return torch.Generator(device_type).set_state(torch.from_numpy(state))
 
 
 def storage(data: torch.Tensor, kind: torch.dtype | None) -> Any:
@@ -117,23 +155,33 @@ def array(
     return result if subtype is None else result.view(subtype)
 
 
+def expanded_array(covered: Any, shape: tuple[int, ...], subtype: Any) -> np.ndarray[Any, Any]:
+    result = np.broadcast_to(covered, shape).copy()
+    return result if subtype is None else result.view(subtype)
+
+
 def masked_array(kind: Any, data: Any, mask: Any, fill_value: Any) -> Any:
     return np.ma.MaskedArray(data, mask, fill_value=fill_value).view(kind)
 
 
 def main_definition(name: str, by_value: bytes | None) -> Any:
     """A class or function of the sender's `__main__`: ours of that name, or else a copy."""
-    with_name: Any = sys.modules["__main__"]
-    for part in name.split("."):
-        with_name = getattr(with_name, part, None)
-    if getattr(with_name, "__module__", None) == "__main__":
-        return with_name
+    if (ours := _in_main(name)) is not None:
+        return ours
     if by_value is None:
         raise pickle.UnpicklingError(
             f"this process has no __main__.{name}, and the globals that it uses were too large or "
             "could not be pickled; define it in a module that both sides can import"
         )
     return _load_once(by_value)
+
+
+def _in_main(name: str) -> Any:
+    found: Any = sys.modules["__main__"]
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    # multiprocessing's spawn runs the script under the second name.
+    return found if getattr(found, "__module__", None) in ("__main__", "__mp_main__") else None
 
 
 _load_once = functools.lru_cache(maxsize=128)(pickle.loads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable
 from typing import Any
 
@@ -17,23 +18,27 @@ _STOCK_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object]) -> Any:
     """`place` takes a tensor's bytes, and returns what stands for them in the pickle."""
     kind = type(tensor)
-    if kind.__reduce_ex__ not in _STOCK_REDUCERS:
+    if kind.__reduce_ex__ not in _STOCK_REDUCERS or kind in copyreg.dispatch_table:
         return NotImplemented
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return NotImplemented  # a wrapper, such as DTensor: its inner tensors come back here
+        outer, (inner, _, details, state) = torch.Tensor.__reduce_ex__(tensor, 5)
+        if inner is torch._utils._rebuild_wrapper_subclass:  # its inner tensors come back here
+            return outer, (_rebuild.wrapper, kind, details, state)
     if kind is not torch.Tensor or tensor.__dict__:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
             arguments = kind, tensor.detach(), tensor.requires_grad
-            state = torch._utils._get_obj_state(tensor) or None
+        state = torch._utils._get_obj_state(tensor) or None
         return _rebuild.subclass, arguments, state, None, None, _rebuild.tensor_state
     if tensor.is_meta:
         return NotImplemented
-    if tensor.is_quantized or tensor.is_nested:
-        if tensor.is_quantized and tensor.untyped_storage().nbytes() > tensor.nbytes:
-            tensor = tensor.clone()
+    if tensor.is_quantized:
+        if tensor.untyped_storage().nbytes() > tensor.nbytes:
+            tensor = _rebuild.quietly(tensor.clone, [])
         return _rebuild.quietly, _rebuild.quietly(tensor.__reduce_ex__, [5])
+    if tensor.is_nested:
+        return _rebuild.nested, (tensor.detach().unbind(), tensor.dtype, tensor.requires_grad)
     if tensor.is_mkldnn:
-        return torch.Tensor.to_mkldnn, (tensor.to_dense(),)
+        return _rebuild.mkldnn, (tensor.detach().to_dense(), tensor.requires_grad)
     if tensor.layout != torch.strided:
         return _reduce_sparse(tensor)
     return _reduce_strided(tensor, place)
@@ -74,17 +79,28 @@ def reduce_storage(storage: Any) -> Any:
     return _rebuild.storage, (data, storage.dtype if typed else None)
 
 
+def reduce_generator(generator: torch.Generator) -> Any:
+    """Its state must stay on the CPU, wherever the receiver wants tensors."""
+    return _rebuild.generator, (generator.device.type, generator.get_state().numpy())
+
+
 def reduce_array(array: np.ndarray[Any, Any], place: Callable[[memoryview], object]) -> Any:
     kind: Any = type(array)
-    if array.dtype.hasobject or not array.nbytes:
+    if array.dtype.hasobject or not array.itemsize or kind in copyreg.dispatch_table:
         return NotImplemented
-    if kind is not np.ndarray and kind is np.ma.MaskedArray:
-        masked: Any = array
-        return _rebuild.masked_array, (kind, masked.data, masked._mask, masked._fill_value)
-    hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
-    if any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in hooks):
-        return NotImplemented
-    order = "F" if array.flags.fnc else "C"
-    data = place(array_bytes(array.T if order == "F" else array))
+    if kind is not np.ndarray:
+        if kind is np.ma.MaskedArray:
+            masked: Any = array
+            return _rebuild.masked_array, (kind, masked.data, masked._mask, masked._fill_value)
+        hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
+        if any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in hooks):
+            return NotImplemented
+        array = np.asarray(array)
     subtype = None if kind is np.ndarray else kind
+    if 0 in array.strides and array.size > 1:
+        covered = array[tuple(slice(None if step else 1) for step in array.strides)]
+        if covered.size < array.size:
+            return _rebuild.expanded_array, (covered, array.shape, subtype)
+    order = "F" if array.flags.fnc else "C"
+    data = place(array_bytes(array.T if order == "F" else array)) if array.size else None
     return _rebuild.array, (data, array.dtype, array.shape, order, subtype)

@@ -38,6 +38,7 @@ class Arena:
 
     def __init__(self, fd: int, start: int = 0) -> None:
         self.fd = fd
+        self._pid = os.getpid()
         self._end = start
         self._segments: list[_Segment] = []
         self._lock = threading.RLock()  # the garbage collector may close it from within
@@ -61,6 +62,8 @@ class Arena:
 
     def close(self) -> None:
         """Segments that are still in use stay, and go with the last mapping of the file."""
+        if os.getpid() != self._pid:
+            return  # a fork's picture of the pool is stale, and the memory is still its parent's
         with self._lock:
             if self._closed.is_set():
                 return

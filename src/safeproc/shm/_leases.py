@@ -107,6 +107,7 @@ class _Pins(threading.local):
 
 
 _pins = _Pins()
+_kept: list[Mapping] = []
 
 
 @functools.cache
@@ -135,5 +136,7 @@ def _unpin() -> None:
 
 
 def _keep_pins() -> None:
-    _pins.fds = ()
+    """A mapping keeps a descriptor's locks too, and survives a child that closes descriptors."""
+    _kept.extend([map_range(fd, 0, PAGE, mmap.MAP_PRIVATE) for fd in _pins.fds])
+    _unpin()
     _leased.clear()
