@@ -114,7 +114,7 @@ class GlooWire:
         return parcels
 
     def _begin_transfer(self, group: Any, deadline: float | None) -> None:
-        """A second round of notes: a rank that gave up while it waited would never take the bytes."""
+        """A second round of notes, since a rank that gave up waiting would not take the bytes."""
         self._in_transfer = True
         for peer in self._peers:
             self._listen(group, peer)

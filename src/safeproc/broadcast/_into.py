@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from ..shm._layout import copy
 from . import _call
 from ._channel import Channel, channel_of, gather_plain
 from ._device import transfer
+from ._gloo import BUNDLE_BELOW, GlooWire
 from ._wire import EVERYONE, Wire
 
 Tree = TypeVar("Tree")
@@ -32,7 +34,8 @@ def broadcast_into(
     """Overwrite the tensors of `tree` with the source's, and return `tree`.
 
     It is a module, a tensor, or mappings and lists of them. Nothing is written unless names,
-    shapes and dtypes match on all ranks. At most the source's `bucket_bytes` move at a time.
+    shapes and dtypes match on all ranks. What needs a buffer on its way moves in pieces of the
+    source's `bucket_bytes`.
     """
     channel = channel_of(group)
     root = _call.root_of(channel, src, group_src, "src")
@@ -94,13 +97,13 @@ def _manifest(tree: Any, receiving: bool) -> tuple[dict[str, torch.Tensor], dict
         if receiving and expanded and tensor.numel():
             raise ValueError(f"{name} is expanded, so it cannot be written to")
         view = tensor.data_ptr(), shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg()
-        manifest[name] = (
-            shape,
-            str(tensor.dtype),
-            tensor.device.type,
-            first_names.setdefault(view, name),
-        )
+        first_name = first_names.setdefault(view, name)
+        manifest[name] = shape, str(tensor.dtype), tensor.device.type, first_name, _is_flat(tensor)
     return dict(found), manifest
+
+
+def _is_flat(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _check(channel: Channel, root: int, manifests: list[dict[str, Any]]) -> None:
@@ -134,20 +137,32 @@ def _update(channel: Channel, wire: Wire, tag: int, deadline: float | None, give
     _check(channel, root, manifests)
 
     direct: list[torch.Tensor] = []
-    through_host: list[torch.Tensor] = []
+    buffered: list[torch.Tensor] = []
+    unbuffered: list[torch.Tensor] = []  # gloo moves these in place, and buckets only stall it
     for name, tensor in tensors.items():
         entries = [each[name] for each in manifests]
-        tied_everywhere = all(name != entry[3] == entries[0][3] for entry in entries)
-        if tensor.numel() and not tied_everywhere:
-            on_devices = all(entry[2] == channel.device_type for entry in entries)
-            (direct if on_devices else through_host).append(tensor)
+        if not tensor.numel() or all(name != entry[3] == entries[0][3] for entry in entries):
+            continue  # empty, or tied to an earlier one on every rank
+        if all(entry[2] == channel.device_type for entry in entries):
+            direct.append(tensor)
+        elif (
+            isinstance(wire, GlooWire)
+            and tensor.nbytes >= BUNDLE_BELOW
+            and all(entry[2] == "cpu" and entry[4] for entry in entries)
+        ):
+            unbuffered.append(tensor)
+        else:
+            buffered.append(tensor)
 
     if direct:
         # A transfer cannot be called off, so find out first if a rank gave up while it waited.
         _call.exchange(channel, wire, tag, deadline, None)
         for bucket in _buckets(direct, channel.device(), limit, receiving):
             transfer(channel.members.group(), bucket, root, EVERYONE)
-    for bucket in _buckets(through_host, torch.device("cpu"), limit, receiving):
+    host = torch.device("cpu")
+    for bucket in itertools.chain(
+        _buckets(unbuffered, host, 1 << 62, receiving), _buckets(buffered, host, limit, receiving)
+    ):
         # A wire may hand the first frame over read-only.
         views = [memoryview(b""), *map(host_view, bucket)]
         if not receiving:
@@ -173,7 +188,7 @@ def _buckets(
     room = limit
     device = torch.empty(0, device=device).device  # with its index
     for tensor in tensors:
-        in_place = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        in_place = _is_flat(tensor)
         if not receiving:
             flat = flat_bytes(tensor).to(device)
         elif in_place and tensor.device == device:

@@ -49,7 +49,10 @@ def unpack(block: memoryview) -> list[Any]:
 
 
 def unpack_copy(block: Any) -> list[Any]:
-    return unpack(memoryview(bytearray(block)))
+    if len(block) < _RELEASE_GIL_FROM:
+        return unpack(memoryview(bytearray(block)))
+    # One by one, since the allocator keeps memory of such sizes, and new memory is slow.
+    return [np.frombuffer(frame, np.uint8).copy().data for frame in unpack(memoryview(block))]
 
 
 def copy(target: memoryview, source: Any) -> None:

@@ -18,6 +18,7 @@ from ._mapping import PAGE, Mapping, Span, libc, map_range, range_lock
 MAX_LEASES = 1024  # beyond that results are copied: the kernel limits a process's mappings
 
 _CACHED_MAPPINGS = 8
+_EAGER_COPIES = 31  # after a result that was mostly written to, before a view is tried again
 _MADV_POPULATE_READ = 22
 # Top bytes of /proc/self/pagemap entries: "absent", or "a page of the file".
 _UNWRITTEN = bytes(top for top in range(256) if top & 0x20 or not top & 0xC0)
@@ -44,6 +45,7 @@ class ArenaReader:
         self._index = index
         self._pid = os.getpid()
         self._cached: dict[int, _Window] = {}  # mapping anew costs half as much as a copy
+        self._to_copy: dict[int, int] = {}  # by size; a copy page by page costs several times more
         self._lock = threading.RLock()
         self._closed = False
 
@@ -52,11 +54,13 @@ class ArenaReader:
             if self._closed:
                 raise OSError("the shared memory is closed")
             window = self._cached.pop(offset, None) or self._map(offset, size)
+            if (copies := self._to_copy.pop(size, 0)) > 1:
+                self._to_copy[size] = copies - 1
         lease: _Lease = _Lease.from_address(window[1].address)
         lease.reader, lease.offset, lease.window = self, offset, window
         _leased[self, offset] = size
         block = lease.view(size - PAGE)
-        return unpack(block) if len(_leased) <= MAX_LEASES else unpack_copy(block)
+        return unpack_copy(block) if copies or len(_leased) > MAX_LEASES else unpack(block)
 
     def close(self) -> None:
         """Views stay valid. Their flags stay set too, since later forks can no longer pin them."""
@@ -81,15 +85,18 @@ class ArenaReader:
             if self._closed:
                 return
             # The system calls in this check also order our reads before the flag, on Arm too.
-            if _is_unwritten(body):
+            written = _written_pages(body)
+            if written and 3 * written * PAGE > body.size:
+                self._to_copy[body.size + PAGE] = _EAGER_COPIES
+            elif written == 0:
                 self._cached[offset] = window
                 if len(self._cached) > _CACHED_MAPPINGS:
                     del self._cached[next(iter(self._cached))]
             flags[self._index] = 0
 
 
-def _is_unwritten(body: Mapping) -> bool:
-    """A page that was written is a private copy now, and would hide the next message."""
+def _written_pages(body: Mapping) -> int | None:
+    """Such a page is a private copy now, and would hide the next message. None if unknown."""
     size = body.size // PAGE * 8
     try:
         pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
@@ -98,8 +105,8 @@ def _is_unwritten(body: Mapping) -> bool:
         finally:
             os.close(pagemap)
     except OSError:
-        return False
-    return len(entries) == size and not entries[7::8].translate(None, _UNWRITTEN)
+        return None
+    return len(entries[7::8].translate(None, _UNWRITTEN)) if len(entries) == size else None
 
 
 class _Pins(threading.local):

@@ -1,0 +1,219 @@
+"""Broadcast at its edges: in place, many ranks, many tensors, large sizes, memory and idleness."""
+
+import argparse
+import concurrent.futures
+import functools
+import os
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from payloads import MIB, PAYLOADS, bf16, is_large, ping_pong, read_every_page, with_torch
+from report import duration, faster, in_turns, table, within
+
+import safeproc
+from safeproc.broadcast import broadcast_into, broadcast_object
+
+WAYS = {
+    "safeproc": broadcast_object,
+    "safeproc, gloo alone": functools.partial(broadcast_object, transport="group"),
+    "torch": with_torch,
+}
+
+
+def over_ranks(value, op=dist.ReduceOp.MAX):
+    dist.all_reduce(total := torch.tensor(value, dtype=torch.float64), op)
+    return total.item()
+
+
+def slowest_rank(action, repeats=3, warm_up=1):
+    """The median time until all ranks have finished `action`."""
+    times = []
+    for _ in range(warm_up + repeats):
+        dist.barrier()
+        start = time.perf_counter()
+        action()
+        times.append(over_ranks(time.perf_counter() - start))
+    return statistics.median(times[warm_up:])
+
+
+def send_and_use(way, payload, times=1, use=read_every_page):
+    for _ in range(times):
+        received = way(None if dist.get_rank() else payload, 0)
+        if dist.get_rank() and is_large(received):
+            use(received)
+        del received
+
+
+def in_place():
+    weights, flat = PAYLOADS["weights"](), bf16(256 * MIB)
+    actions = {
+        "broadcast_into": lambda: broadcast_into(weights),
+        "broadcast_into, gloo alone": lambda: broadcast_into(weights, transport="group"),
+        "one dist.broadcast": lambda: dist.broadcast(flat, 0),
+    }
+    times = in_turns({name: functools.partial(slowest_rank, f) for name, f in actions.items()})
+    shared, gloo, raw = times.values()
+    row = [*map(duration, times.values()), within(gloo, raw, 1.2), f"{raw / shared:.1f}x faster"]
+    return "Weights in place, 256 MiB", [*times, "gloo alone", "shared memory"], [row]
+
+
+def many_ranks():
+    rows = []
+    for name, calls in (("control", 30), ("batch", 10), ("1 MiB", 5), ("16 MiB", 1)):
+        payload = PAYLOADS[name]()
+        actions = {w: functools.partial(send_and_use, f, payload, calls) for w, f in WAYS.items()}
+        times = in_turns(
+            {w: functools.partial(slowest_rank, f, 2) for w, f in actions.items()}, rounds=3
+        )
+        ours, gloo, torchs = (seconds / calls for seconds in times.values())
+        cells = map(duration, (ours, gloo, torchs))
+        rows.append([name, *cells, faster(ours, min(gloo, torchs), 1)])
+    title = f"{dist.get_world_size()} ranks on {len(os.sched_getaffinity(0))} cores"
+    return title, ["payload", *WAYS, "against the better of the two"], rows
+
+
+def hard_payloads():
+    def write_all(received):
+        for tensor in received.values():
+            tensor.zero_()
+
+    small = {f"tensor{n}": torch.arange(16) for n in range(10_000)}
+    rows = []
+    for name, payload, use in [
+        ("1 MiB, receiver writes to all", PAYLOADS["1 MiB"](), write_all),
+        ("16 MiB, receiver writes to all", PAYLOADS["16 MiB"](), write_all),
+        ("weights, receiver writes to all", PAYLOADS["weights"](), write_all),
+        ("10,000 tensors of 128 bytes", small, None),
+    ]:
+        times = [ping_pong(way, payload, use, seconds=1) for way in list(WAYS.values())[:2]]
+        once = functools.partial(send_and_use, with_torch, payload, use=use)
+        times.append(slowest_rank(once, 9) if "MiB" in name else slowest_rank(once, 1, warm_up=0))
+        rows.append([name, *map(duration, times), f"{times[2] / times[0]:.1f}x faster"])
+    return "Hard payloads, two ranks", ["payload", *WAYS, "against torch"], rows
+
+
+def host_memory():
+    """Bytes of private and of shared memory that the machine's processes use."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return 1024 * (int(fields["AnonPages:"]) + int(fields["Shmem:"]))
+
+
+def peak_growth(action):
+    """The most that the host's memory grows while all ranks run `action`, sampled."""
+    done, samples = threading.Event(), [host_memory()]
+
+    def sample():
+        while not done.wait(0.005):
+            samples.append(host_memory())
+
+    dist.barrier()
+    (sampler := threading.Thread(target=sample)).start()
+    result = action()
+    dist.barrier()
+    samples.append(host_memory())
+    dist.barrier()
+    del result
+    done.set()
+    sampler.join()
+    return max(samples) - samples[0]
+
+
+def pool_bytes():
+    files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    return sum(p.stat().st_blocks * 512 for p in files if "safeproc-broadcast" in os.readlink(p))
+
+
+def until_the_pool_is_empty():
+    dist.barrier()
+    start = time.perf_counter()
+    while pool_bytes() > 4 * MIB and time.perf_counter() < start + 20:
+        time.sleep(0.02)
+    return over_ranks(time.perf_counter() - start)
+
+
+def scale():
+    rows = []
+    for count, names in ((64, list(WAYS)), (640, list(WAYS)[:2])):
+        size = count * 4 * MIB
+        payload = None if dist.get_rank() else {f"layer{n}": bf16(4 * MIB) for n in range(count)}
+        for name in names:
+            dist.barrier()
+            start = time.perf_counter()
+            growth = peak_growth(functools.partial(WAYS[name], payload, 0))
+            first = time.perf_counter() - start
+            again = functools.partial(send_and_use, WAYS[name], payload)
+            later = slowest_rank(again, 1 if name == "torch" else 3, warm_up=0)
+            held, emptied = pool_bytes(), until_the_pool_is_empty()
+            pool = f"after {duration(emptied)}" if held > size else ""
+            pool = "MISSED" if pool_bytes() > 4 * MIB else pool
+            cells = duration(first), duration(later), f"{growth / size:.2f}"
+            rows.append([f"{size // MIB} MiB", name, *cells, pool])
+    header = ["weights", "way", "first time", "later", "peak copies on the host", "pool given back"]
+    return "Size and memory, two ranks", header, rows
+
+
+def first_call_and_waiting():
+    def first_call(way):
+        group = dist.new_group()
+        dist.barrier(group)
+        start = time.perf_counter()
+        way(1, group=group)
+        seconds = time.perf_counter() - start
+        dist.barrier()
+        dist.destroy_process_group(group)
+        return over_ranks(seconds)
+
+    rows = []
+    for name, way in list(WAYS.items())[:2]:
+        first = statistics.median(first_call(way) for _ in range(7))
+        way(1)
+        start, cpu = time.perf_counter(), time.process_time()
+        if dist.get_rank() == 0:
+            time.sleep(3)
+        way(1)
+        share = over_ranks((time.process_time() - cpu) / (time.perf_counter() - start))
+        rows.append(
+            [name, duration(first), f"{share:.2%} (target 1%{', MISSED' * (share > 0.01)})"]
+        )
+    return "Setting up, and waiting", ["way", "first call on a group", "a waiting rank's CPU"], rows
+
+
+PARTS = {
+    "in-place": (in_place, 2),
+    "4-ranks": (many_ranks, 4),
+    "8-ranks": (many_ranks, 8),
+    "hard": (hard_payloads, 2),
+    "scale": (scale, 2),
+    "waiting": (first_call_and_waiting, 2),
+}
+
+
+def run(part, folder, rank):
+    measure, ranks = PARTS[part]
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    result = measure()
+    dist.barrier()
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    for part in parser.parse_args().only:
+        ranks = PARTS[part][1]
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            concurrent.futures.ProcessPoolExecutor(ranks, safeproc.get_context("fork")) as pool,
+        ):
+            table(*next(pool.map(functools.partial(run, part, folder), range(ranks))))
+
+
+if __name__ == "__main__":
+    main()

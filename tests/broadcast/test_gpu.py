@@ -1,0 +1,138 @@
+"""CUDA tensors on NCCL-only, mixed and gloo-only groups.
+
+With one GPU, both ranks use it and NCCL is told that they are on different hosts.
+"""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from codec.kinds import UNQUANTIZED, Box, Wrapper, all_bytes, assert_same, ramp
+
+from safeproc import BroadcastError, broadcast
+
+from harness import run_ranks
+
+pytestmark = pytest.mark.gpu
+BACKENDS = ["nccl", "cpu:gloo,cuda:nccl", "gloo"]
+LARGE = 40 << 20  # more than one bucket
+
+
+def on_gpus(backend, work):
+    def main(rank, store):
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        if torch.cuda.device_count() < 2:
+            os.environ["NCCL_HOSTID"] = f"host{rank}"
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        dist.init_process_group(backend, store=store, rank=rank, world_size=2)
+        work(rank, torch.device("cuda", torch.cuda.current_device()))
+        torch.cuda.synchronize()
+        return "done"
+
+    assert run_ranks(main, init=False) == ["done"] * 2
+
+
+@pytest.mark.parametrize("transport", ["auto", "group"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_mixed_payload_lands_on_the_receivers_device(backend, transport):
+    def work(rank, device):
+        options = {"transport": transport}
+        raw = all_bytes(torch.complex128).view(torch.uint8)
+        for src in (0, 1):
+            sent = {
+                "dtypes": [Box(raw.to(device).view(dtype)[::3]) for dtype in UNQUANTIZED],
+                "views": [ramp(3, 4).to(device).T, ramp(3).to(device).expand(2, 3)],
+                "odd": [torch.empty(0, 2, device=device), Wrapper(ramp(2).to(device))],
+                "large": torch.full((LARGE,), rank, dtype=torch.uint8, device=device),
+                "host": ramp(100_000),
+            }
+            got = broadcast.broadcast_object(sent, src, **options)
+            for dtype, box in zip(UNQUANTIZED, got["dtypes"], strict=True):
+                assert box.content.device == device and box.content.dtype == dtype
+                if rank != src:
+                    on_host = box.content.view(torch.uint8).cpu().view(dtype)
+                    assert_same(on_host, raw.view(dtype)[::3])
+            assert {t.device for t in [*got["views"], *got["odd"], got["large"]]} == {device}
+            assert_same([t.cpu() for t in got["views"]], [ramp(3, 4).T, ramp(3).expand(2, 3)])
+            assert (got["large"] == src).all()
+            assert_same(got["host"], ramp(100_000))
+
+        ours = torch.full((3,), rank, device=device)
+        assert [t.tolist() for t in broadcast.all_gather_object(ours, **options)] == [
+            [0] * 3,
+            [1] * 3,
+        ]
+        gathered = broadcast.gather_object(ours, 1, **options)
+        assert rank == 0 or gathered[0].tolist() == [0] * 3
+        assert broadcast.scatter_object([ours, ours + 7], **options).tolist() == [7 * rank] * 3
+        assert broadcast.broadcast_object(ours, device="cpu", **options).is_cpu == bool(rank)
+        assert broadcast.broadcast_object(ramp(2), device="cuda", **options).is_cuda == bool(rank)
+        with pytest.raises(BroadcastError, match="disagree"):
+            broadcast.broadcast_object(ours, rank, **options)
+
+        matrix = torch.full((5, 3), float(rank), device=device)
+        tree = [matrix[:, 1], sent["large"], ramp(3) + rank, ours.cpu() if rank else ours]
+        broadcast.broadcast_into(tree, **options)
+        assert matrix.tolist() == [[rank, 0, rank]] * 5 and not tree[1].any()
+        assert tree[2].tolist() == [1, 2, 3] and tree[3].tolist() == [0] * 3
+
+    on_gpus(backend, work)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_transfers_are_ordered_with_the_callers_stream(backend):
+    def work(rank, device):
+        broadcast.broadcast_object(torch.ones(1, device=device))  # connecting would synchronize
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for call in (broadcast.broadcast_object, broadcast.broadcast_into):
+                tensors = [torch.zeros(size, device=device) for size in (10, 20, LARGE // 4)]
+                torch.cuda._sleep(500_000_000 >> rank)
+                for tensor in tensors:
+                    tensor.fill_(1 + rank)  # still queued when the call starts
+                got = call(tensors)
+                if rank == 0:
+                    for tensor in tensors:
+                        tensor.fill_(3)  # queued before the transfer has ended
+                else:
+                    assert all((tensor == 1).all() for tensor in got)
+
+    on_gpus(backend, work)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_device_bytes_do_not_pass_through_the_host(backend):
+    class HostCopies(torch.utils._python_dispatch.TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.is_cpu:
+                self.largest = max(self.largest, result.nbytes)
+            return result
+
+    def work(rank, device):
+        tensors = [torch.ones(size, device=device) for size in (100_000, 100_000, LARGE // 4)]
+        with HostCopies() as seen:
+            broadcast.broadcast_into(broadcast.broadcast_object(tensors))
+            assert seen.largest < 100_000
+            tensors[0].cpu()
+            assert seen.largest == tensors[0].nbytes  # the control
+
+    on_gpus(backend, work)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_context_is_made_on_another_ranks_gpu(backend):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+
+    def work(rank, device):
+        model = torch.nn.Linear(4, 4, device=device)
+        for src in (0, 1):
+            got, stream = broadcast.broadcast_object((model, torch.Generator(device)), src)
+            assert got.weight.device == device and stream.device.index in (None, rank)
+            broadcast.broadcast_into(model, src)
+        assert [torch._C._cuda_hasPrimaryContext(n) for n in (0, 1)] == [rank == 0, rank == 1]
+
+    on_gpus(backend, work)

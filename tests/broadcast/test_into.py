@@ -1,0 +1,123 @@
+"""Weight updates in place."""
+
+import numpy as np
+import pytest
+import torch
+from broadcast.routes import SIZES, filled, is_filled, run_cases, shared_bytes
+from codec.kinds import UNQUANTIZED, Wrapper, all_bytes, assert_same, ramp
+
+from safeproc import BroadcastError
+
+
+def model(seed):
+    torch.manual_seed(seed)
+    layers = torch.nn.Sequential(
+        torch.nn.Linear(40, 40), torch.nn.BatchNorm1d(40), torch.nn.Linear(40, 40)
+    )
+    layers[2].weight = layers[0].weight
+    layers[1].num_batches_tracked += seed
+    return layers.bfloat16()
+
+
+def a_module_or_its_state_dict(on):
+    for src, bucket_bytes in enumerate([1 << 30, 1001, 3200, 64 << 10]):
+        ours = model(on.rank)
+        addresses = [tensor.data_ptr() for tensor in ours.state_dict().values()]
+        # Only the source's bucket size counts, and the order of the names does not.
+        tree = ours if on.rank % 2 else dict(reversed(ours.state_dict().items()))
+        assert on.into(tree, src, bucket_bytes=bucket_bytes if on.rank == src else 1) is tree
+        assert_same(ours.state_dict(), model(src).state_dict())
+        assert addresses == [tensor.data_ptr() for tensor in ours.state_dict().values()]
+
+
+def every_dtype_dense_or_strided(on):
+    def tree(step, source):
+        wide = {d: all_bytes(torch.uint8).repeat_interleave(d.itemsize) for d in UNQUANTIZED}
+        return {str(d): (raw * source).view(d)[::step] for d, raw in wide.items()}
+
+    for step in (1, 3):
+        assert_same(on.into(tree(step, on.rank == 1), 1), tree(step, True))
+
+
+def views_on_either_side(on):
+    waves = torch.complex(ramp(3), ramp(3))
+    sent = [ramp(5, 4)[:, 1], ramp(2, 3).T, ramp(3).expand(2, 3), waves.conj(), ramp(3), ramp(1)[0]]
+    matrix = torch.full((5, 3), -7.0)
+    targets = [matrix[:, 1], torch.zeros(3, 2), torch.zeros(3, 2).T, (0 * waves).conj()]
+    targets += [torch.zeros(3)._neg_view(), torch.tensor(0.0)]
+    on.into([sent if on.rank == 0 else targets, torch.empty(0, 2)], bucket_bytes=7)
+    if on.rank:
+        assert_same(targets, sent)
+        assert (matrix[:, ::2] == -7).all()
+
+
+def large_tensors(on):
+    sizes = [SIZES[2], 5, SIZES[1], SIZES[2] + 1]
+    for bucket_bytes in (16 << 20, 2_500_000):
+        tree = [filled(10 * on.rank + n, size) for n, size in enumerate(sizes)]
+        if on.rank == 1:
+            tree[0] = filled(1, 2 * sizes[0])[::2]
+        on.into(tree, 3, bucket_bytes=bucket_bytes)
+        assert all(is_filled(tensor, 30 + n, sizes[n]) for n, tensor in enumerate(tree))
+
+
+def weights_that_are_tied_only_at_the_source(on):
+    tree = [ramp(3)] * 2 if on.rank == 0 else [torch.zeros(3), torch.zeros(3)]
+    assert_same(on.into(tree), [ramp(3), ramp(3)])
+
+
+def inference_tensors(on):
+    with torch.inference_mode():
+        tree = [filled(on.rank, 4), filled(on.rank, 8)[::2], filled(on.rank, 4)]
+    assert all(is_filled(tensor, 2, 4) for tensor in on.into(tree, 2))
+
+
+def autograd_sees_the_write(on):
+    weight = torch.nn.Parameter(ramp(3))
+    loss = (weight * weight).sum()
+    on.into(weight)
+    if on.rank:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def nothing_is_written_unless_all_ranks_match(on):
+    class Computed(torch.nn.Module):
+        def get_extra_state(self):
+            return torch.zeros(4)
+
+    for text, second in [
+        (r"b is torch.float32 \[2, 2\], but torch.float32 \[4\]", {"b": torch.zeros(2, 2)}),
+        ("b is torch.int32", {"b": torch.zeros(4, dtype=torch.int32)}),
+        ("b is missing.*c is torch.float32", {"c": torch.zeros(4)}),
+        ("b is a ndarray", {"b": np.zeros(4)}),
+        ("b is expanded", {"b": torch.zeros(1).expand(4)}),
+        ("b is not a dense tensor", {"b": torch.zeros(4, device="meta")}),
+        ("b is not a dense tensor", {"b": Wrapper(torch.zeros(4))}),
+        ("two tensors have the name b.0", {"b": [torch.zeros(4)], "b.0": torch.zeros(4)}),
+        ("_extra_state is not in the module's own memory", {"b": Computed()}),
+    ]:
+        tree = {"a": filled(on.rank, 4), **(second if on.rank == 3 else {"b": torch.zeros(4)})}
+        with pytest.raises(BroadcastError, match=f"rank 3 .*{text}") as caught:
+            on.into(tree)
+        assert caught.value.rank == 3 and is_filled(tree["a"], on.rank, 4)
+
+
+def buckets_bound_the_shared_memory(on):
+    tensor = on.into(filled(on.rank, 20 << 20), bucket_bytes=1 << 20)
+    assert is_filled(tensor, 0, 20 << 20) and shared_bytes() < 6 << 20
+
+
+def test_broadcast_into(route):
+    cases = [
+        buckets_bound_the_shared_memory,
+        nothing_is_written_unless_all_ranks_match,
+        a_module_or_its_state_dict,
+        every_dtype_dense_or_strided,
+        views_on_either_side,
+        large_tensors,
+        weights_that_are_tied_only_at_the_source,
+        inference_tensors,
+        autograd_sees_the_write,
+    ]
+    assert run_cases(route, [*cases, lambda on: "done"]) == ["done"] * 4

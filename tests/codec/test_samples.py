@@ -1,0 +1,96 @@
+"""Frames that earlier releases wrote must still open.
+
+Never write over a sample. `PYTHONPATH=tests python tests/codec/test_samples.py` adds the missing
+ones; run it on the oldest numpy, whose pickles the newer ones read.
+"""
+
+import collections
+import inspect
+import sys
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from codec.kinds import Box, Tagged, Wrapper, assert_same, having, no_notices, ramp
+
+from safeproc.codec import _rebuild, decode, encode
+
+FOLDER = Path(__file__).with_name("samples")
+
+
+def plain():
+    scalars = [None, True, -1, 2**70, 0.5, 1j, "a", "é", b"b", bytearray(b"c"), np.int16(3)]
+    return {
+        "scalars": scalars,
+        "containers": ({1}, frozenset([2]), collections.OrderedDict(a=1), torch.Size([2, 3])),
+        "a dtype": torch.bfloat16,
+        "tensors": [ramp(2, 3).to(torch.float8_e4m3fn), torch.nn.Parameter(ramp(2)), ramp(2)[:0]],
+        "arrays": [np.arange(4, dtype=">i2").reshape(2, 2), np.array(["2024"], "M8[s]")],
+    }
+
+
+@no_notices()
+def pickled():
+    return plain() | {
+        "views": [ramp(2, 3).T, ramp(2).expand(2, 2), np.broadcast_to(np.arange(2), (2, 2))],
+        "subclasses": [having(ramp(2).as_subclass(Tagged), tag=1), Box(Wrapper(ramp(2)))],
+        "with holes": [ramp(2, 2).to_sparse(), ramp(2, 2).to_sparse_csr()],
+        "quantized": torch.quantize_per_tensor(ramp(3), 0.5, 1, torch.qint8),
+        "ragged": torch.nested.nested_tensor([ramp(1), ramp(2)]),
+        "masked": np.ma.masked_array([1, 2], [True, False], fill_value=9),
+    }
+
+
+def mkldnn():
+    return ramp(2, 2).to_mkldnn()
+
+
+def generator():
+    return torch.Generator().manual_seed(5)
+
+
+def definition():
+    """As if a script had sent its own class, which could not be copied."""
+
+    class Reference:
+        def __reduce__(self):
+            return _rebuild.main_definition, ("Request", None)
+
+    return Reference()
+
+
+def opened(name):
+    frames = msgspec.msgpack.decode((FOLDER / f"{name}_v1.msgpack").read_bytes())
+    return decode(frames, allow_pickle=name != "plain")
+
+
+@pytest.mark.parametrize("make", [plain, pickled, mkldnn])
+def test_a_sample_opens(make):
+    if make is mkldnn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no mkldnn")
+    assert_same(opened(make.__name__), make())
+
+
+def test_a_generator_goes_on_where_it_was():
+    assert_same(torch.rand(3, generator=opened("generator")), torch.rand(3, generator=generator()))
+
+
+def test_a_definition_is_found_by_name(monkeypatch):
+    ours = type("Request", (), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Request", ours, raising=False)
+    assert opened("definition") is ours
+
+
+def test_the_samples_name_every_function_that_frames_can():
+    stored = b"".join(path.read_bytes() for path in FOLDER.iterdir())
+    for name, function in inspect.getmembers(_rebuild, inspect.isfunction):
+        if function.__module__ == _rebuild.__name__ and not name.startswith("_"):
+            assert b"\x8c%c%b\x94\x93" % (len(name), name.encode()) in stored, name
+
+
+if __name__ == "__main__":
+    for make in (plain, pickled, mkldnn, generator, definition):
+        if not (path := FOLDER / f"{make.__name__}_v1.msgpack").exists():
+            path.write_bytes(msgspec.msgpack.encode(encode(make(), allow_pickle=make is not plain)))
