@@ -38,6 +38,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
 
+bench: export PYTHONPATH = examples
 bench: $(BENCH)/.ready
 	$(BENCH)/bin/mpiexec -launcher fork -hosts 127.0.0.1 -n 2 $(BENCH)/bin/python benchmarks/bench_broadcast.py $(ARGS)
 	$(BENCH)/bin/python benchmarks/bench_broadcast_limits.py

@@ -17,10 +17,12 @@ import psutil
 import safeproc
 
 TESTS = os.path.dirname(__file__)
+ROOT = os.path.dirname(TESTS)
+EXAMPLES = os.path.join(ROOT, "examples")
 
 
 def script_env(**extra):
-    path = os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [TESTS, EXAMPLES, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, **extra}
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import faulthandler
 import logging
 import operator
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -104,8 +106,7 @@ def _become(
     for pool in loaded_pools():
         if pool.user_api == "blas" and pool.num_threads > threads:
             pool.set_num_threads(threads)
-    if device.type not in ("cpu", "meta"):
-        torch.accelerator.set_device_index(device)
+    _select(device)
     if seed is not None:
         rng.seed_all(seed, "rank", rank)
     install_fork_guard()
@@ -114,6 +115,36 @@ def _become(
     declare_world_of_one(world_size == 1)
     _current = Worker(rank, world_size, local_rank, device, seed, threads)
     return _current
+
+
+def _select(device: torch.device) -> None:
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.set_device_index(device)
+
+
+def _publish(worker: Worker, siblings: int) -> None:
+    """For libraries that read torchrun's variables. What another launcher set is wrong here."""
+    place = {
+        "RANK": worker.rank,
+        "LOCAL_RANK": worker.local_rank,
+        "WORLD_SIZE": worker.world_size,
+        "LOCAL_WORLD_SIZE": siblings,
+    }
+    several = worker.world_size > 1
+    os.environ.update({name: str(n) for name, n in place.items() if several or name in os.environ})
+
+
+@contextlib.contextmanager
+def _gloo_on(interface: str | None) -> Iterator[None]:
+    """Only for the groups made in the block: the user's own may span other hosts."""
+    if interface is None or "GLOO_SOCKET_IFNAME" in os.environ:
+        yield
+        return
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
+    try:
+        yield
+    finally:
+        del os.environ["GLOO_SOCKET_IFNAME"]
 
 
 def _backend(device: torch.device) -> str:

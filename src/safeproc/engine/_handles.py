@@ -12,7 +12,7 @@ import logging
 import operator
 import time
 import weakref
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..broadcast._call import seconds_of
 from ..codec._pickling import dump
 from ..errors import DeadlineError, RemoteError
 from ._ledger import END, NEVER, Call, Health
-from ._protocol import CALL, NEXT, OPEN
+from ._protocol import CALL, NEXT, OPEN, RUN
 from ._supervisor import Supervisor
 
 CLOSE_SECONDS = 5.0
@@ -100,6 +100,14 @@ class EngineHandle:
         """Each rank's Python stacks as text, also while it is stuck or holds the GIL."""
         self._ownership.supervisor.check_open()
         return self._shaped(self._ownership.supervisor.crew.stacks(self._ranks))
+
+    def _each_rank(self) -> list[EngineHandle]:
+        return [EngineHandle(self._ownership, (r,), True, self._timeout) for r in self._ranks]
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Run one of safeproc's own functions in the ranks, in turn with the calls."""
+        call = self._new_call(function.__name__)
+        return self._ownership.supervisor.submit(call, RUN, "", dump((function, args)))
 
     def _shaped(self, values: list[str] | list[Health]) -> Any:
         return values[0] if self._single else values

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import msgspec
 
 # What a request asks. Every request gets one reply, and a rank answers in order.
-BUILD, CALL, OPEN, NEXT, DROP, PING, CLOSE = range(7)
+BUILD, CALL, OPEN, NEXT, DROP, PING, CLOSE, RUN = range(8)
 # What a reply holds.
 VALUE, FAILURE, EXHAUSTED = range(3)
 

@@ -57,25 +57,15 @@ class Rank:
 
     def _bootstrap(self, store: int) -> None:
         plan, size = self.plan, self.plan.world_size
-        place = {
-            "RANK": self.rank,
-            "LOCAL_RANK": self.rank,
-            "WORLD_SIZE": size,
-            "LOCAL_WORLD_SIZE": size,
-        }
-        # What another launcher told the owner is wrong here.
-        os.environ.update({k: str(v) for k, v in place.items() if size > 1 or k in os.environ})
         device = plan.devices[self.rank]
         me = worker._become(self.rank, size, self.rank, device, plan.seed, plan.threads or 1)
+        worker._publish(me, size)
         if size > 1:
-            ours = "GLOO_SOCKET_IFNAME" not in os.environ
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             # NCCL refuses two ranks on one GPU, and all ranks need the same backend.
             one_each = len({d for d in plan.devices if d.type == "cuda"}) == size
             meeting_place = torch._C._distributed_c10d.FileStore(f"/proc/self/fd/{store}", -1)
-            worker._join_group(me, None if one_each else "gloo", store=meeting_place)
-            if ours:  # groups that the engine makes later may span hosts
-                del os.environ["GLOO_SOCKET_IFNAME"]
+            with worker._gloo_on("lo"):
+                worker._join_group(me, None if one_each else "gloo", store=meeting_place)
 
 
 def _shed_inheritance() -> None:

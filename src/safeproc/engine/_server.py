@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ..codec._pickling import dump, load
 from ..errors import BroadcastError
-from ._protocol import BUILD, CALL, CLOSE, DROP, EXHAUSTED, FAILURE, NEXT, OPEN, VALUE
+from ._protocol import BUILD, CALL, CLOSE, DROP, EXHAUSTED, FAILURE, NEXT, OPEN, RUN, VALUE
 
 _END = object()
 
@@ -53,6 +53,9 @@ class Server:
             if isinstance(stream, Iterator):
                 return next(stream, _END)
             return self._complete(anext(stream, _END))
+        if action == RUN:
+            function, args = load(frames)
+            return function(*args)
         if action == OPEN:
             args, kwargs = load(frames)
             made = getattr(self._engine, subject)(*args, **kwargs)

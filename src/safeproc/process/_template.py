@@ -24,6 +24,7 @@ from typing import NoReturn
 
 from ._child import Child, control_pair, run_and_exit
 from ._keeper import birth_time, fork_kept
+from ._lifeline import die_with_writer
 from ._seeding import child_entropy, seed_globals
 from ._system import memory_file, set_title
 
@@ -189,7 +190,7 @@ def serve(role: str) -> NoReturn:
     os.closerange(_LIFELINE + 1, os.sysconf("SC_OPEN_MAX"))
     requests = socket.socket(fileno=_REQUESTS)
     if role == "template":
-        _die_with_owner()
+        die_with_writer(_LIFELINE)
         set_title("safeproc-template")
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
     while True:
@@ -208,17 +209,6 @@ def serve(role: str) -> NoReturn:
             run_and_exit(functools.partial(_become_child, request, *fds))
         for fd in fds:
             os.close(fd)
-
-
-def _die_with_owner() -> None:
-    """Have the kernel send SIGKILL when the owner's end of the pipe closes, even mid-import."""
-    import fcntl
-
-    fcntl.fcntl(_LIFELINE, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(_LIFELINE, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(_LIFELINE, fcntl.F_SETFL, os.O_ASYNC)
-    if select.select([_LIFELINE], [], [], 0)[0]:
-        os._exit(0)
 
 
 def _preload(module: str) -> None:

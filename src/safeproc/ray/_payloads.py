@@ -1,0 +1,59 @@
+"""The codec's frames inside Ray's messages and object store."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import functools
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from ._extra import import_ray
+
+INLINE_LIMIT = 32 << 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _Packed:
+    value: Any
+
+    def __reduce__(self) -> Any:
+        from .. import codec
+
+        # Ray stores such buffers without a copy of its own, and decode copies them out.
+        return codec.decode, ([pickle.PickleBuffer(frame) for frame in codec.encode(self.value)],)
+
+
+def pack(obj: Any) -> Any:
+    """Wrap an argument, a result or what goes to `ray.put`. It arrives as `obj`, by the codec.
+
+    So every dtype arrives, and a write to what arrived never changes the object store.
+    """
+    share_rays_reducers()
+    return _Packed(obj)
+
+
+@functools.cache
+def share_rays_reducers() -> None:
+    """Only Ray's own pickler knows how to send references and actor handles."""
+    ray = import_ray()
+    for kind in (ray.ObjectRef, ray.actor.ActorHandle):
+        copyreg.pickle(kind, lambda obj: ray.cloudpickle.CloudPickler.dispatch[type(obj)](obj))
+
+
+def to_body(frames: Sequence[Any]) -> Any:
+    """Encoded frames as Ray should carry them."""
+    if len(frames) == 1 and len(frames[0]) <= INLINE_LIMIT:
+        return bytes(frames[0])
+    from ..codec._memory import owning_view
+
+    return [pickle.PickleBuffer(owning_view(frame, frames)) for frame in frames]
+
+
+def from_body(body: Any) -> Sequence[Any]:
+    if type(body) is bytes:
+        return (body,)
+    import numpy as np
+
+    return [np.frombuffer(frame, np.uint8).copy().data for frame in body]

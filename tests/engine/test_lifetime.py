@@ -1,0 +1,227 @@
+"""Nothing outlives its owner."""
+
+import gc
+import os
+import signal
+import subprocess
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+import safeproc
+
+from harness import is_gone, python, run_command, run_script, started, wait_until
+from probes import Probe, start_children, strike
+
+OWNER = """
+    import os, sys, threading, time, torch, safeproc, probes
+    method, phase, folder = sys.argv[1:]
+
+    def settle(now):
+        if now == "constructor":
+            probes.start_children()
+        if now == phase:
+            open(f"{folder}/{os.getpid()}.ready", "w").close()
+            {"idle": int, "stopped": probes.FAULTS["SIGSTOP"]}.get(now, probes.hold_the_gil)()
+
+    def start():
+        global engines
+        engines = safeproc.launch(
+            probes.Probe, (settle, "constructor"), world_size=2, start_method=method)
+
+    # From a thread that ends, which is what fools PR_SET_PDEATHSIG.
+    thread = threading.Thread(target=start)
+    thread.start()
+    thread.join()
+    held = engines.call("echo", torch.ones(1 << 20))
+    engines.call("run", safeproc.broadcast.broadcast_object, held)
+    for step in ("idle", "stopped", "call"):
+        engines.call("run", settle, step)
+        if step == phase:
+            time.sleep(600)
+"""
+
+
+def start_owner(method, phase, folder):
+    (folder / "tmp").mkdir()
+    command = [*python(OWNER), method, phase, str(folder)]
+    return started(command, env={"TMPDIR": str(folder / "tmp")})
+
+
+@pytest.mark.parametrize(
+    ("method", "phase"),
+    [
+        *(("fork", phase) for phase in ("constructor", "idle", "call", "stopped")),
+        ("template", "constructor"),
+        ("template", "idle"),
+        ("spawn", "call"),
+    ],
+)
+def test_sigkill_of_the_owner_ends_every_descendant(method, phase, tmp_path):
+    with start_owner(method, phase, tmp_path) as owner:
+        wait_until(lambda: len(list(tmp_path.glob("*.ready"))) == 2 or owner.poll(), 90)
+        family = psutil.Process(owner.pid).children(recursive=True)
+        assert sum(process.name() == "sleep" for process in family) >= 4
+        assert not any("/dev/shm" in m.path for p in family for m in p.memory_maps())
+        owner.kill()
+        wait_until(lambda: all(is_gone(process.pid) for process in family))
+    assert list((tmp_path / "tmp").iterdir()) == []
+
+
+@pytest.mark.parametrize("method", ["template", "spawn"])
+def test_sigkill_of_the_owner_while_the_interpreter_starts(method):
+    script = f"""
+        import safeproc
+        safeproc.launch(eval, ("__import__('time').sleep(600)",), start_method={method!r})
+    """
+    with started(python(script)) as owner:
+        family = wait_until(lambda: psutil.Process(owner.pid).children(recursive=True), 60)
+        owner.kill()
+        wait_until(lambda: all(is_gone(process.pid) for process in family))
+
+
+def test_multiprocessing_does_leave_an_orphan():
+    script = """
+        import multiprocessing, os, time
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True)
+        child.start()
+        print(child.pid, flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    with started(python(script)) as owner:
+        pid = int(owner.stdout.readline())
+        owner.wait()
+        time.sleep(0.5)
+        assert not is_gone(pid)
+
+
+@pytest.mark.parametrize("end", ["death", "close"])
+def test_a_ranks_children_go_with_it(end):
+    with safeproc.launch(Probe, start_method="template") as engines:
+        children = engines[0].call("run", start_children)
+        if end == "death":
+            os.kill(engines.pids[0], signal.SIGKILL)
+            wait_until(lambda: all(map(is_gone, children)))
+    assert all(map(is_gone, children))
+
+
+@pytest.mark.parametrize("method", ["fork", "template"])
+def test_engines_outlive_the_thread_that_launched_them(method):
+    made = []
+    thread = threading.Thread(
+        target=lambda: made.append(safeproc.launch(Probe, start_method=method))
+    )
+    thread.start()
+    thread.join()
+    time.sleep(0.3)
+    with made.pop() as engines:
+        assert engines.call("echo", 1) == [1]
+
+
+@pytest.mark.parametrize("phase", ["constructor", "call"])
+def test_ctrl_c_gives_one_keyboard_interrupt(phase):
+    script = f"""
+        import os, time, safeproc, probes
+        def stay(now):
+            if now == {phase!r}:
+                print("there")
+                time.sleep(600)
+        with safeproc.launch(probes.Probe, (stay, "constructor"), world_size=2) as engines:
+            engines.call("run", stay, "call")
+    """
+    with started(python(script)) as owner:
+        assert all("there" in owner.stdout.readline() for _ in range(2))
+        family = psutil.Process(owner.pid).children(recursive=True)
+        os.killpg(owner.pid, signal.SIGINT)  # as a terminal does
+        errors = owner.communicate(timeout=60)[1]
+    assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
+    assert all(is_gone(process.pid) for process in family)
+
+
+def test_close_finishes_the_calls_and_lets_the_engine_clean_up(runtime, tmp_path):
+    class Tidy(Probe):
+        def close(self):
+            (tmp_path / "log").write_text(repr(self.log[-2:]))
+
+    engines = safeproc.launch(Tidy, runtime=runtime)
+    stream = engines.stream("count")
+    next(stream)
+    future = engines.submit("note", "last")
+    engines.close(timeout=60)
+    assert future.result() == ["last"] and (tmp_path / "log").read_text() == "['last', 'closed']"
+    assert is_gone(engines.pids[0]) and engines[0].health().state == "closed"
+    engines.close()
+    with pytest.raises(safeproc.SafeprocError, match="closed"):
+        engines.call("echo")
+
+
+def test_close_escalates_and_spares_other_processes(tmp_path):
+    def resist():
+        signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "asked").touch())
+
+    with subprocess.Popen(["sleep", "600"]) as bystander, safeproc.launch(Probe) as neighbour:
+        try:
+            engines = safeproc.launch(Probe, (resist,))
+            future = engines.submit("run", strike, "loop")
+            engines.close(timeout=0.1)
+            assert (tmp_path / "asked").exists() and is_gone(engines.pids[0])
+            assert "closed" in str(future.exception())
+            assert bystander.poll() is None and neighbour.call("echo", 1) == [1]
+        finally:
+            bystander.kill()
+
+
+def test_engines_close_with_their_last_handle_or_future():
+    engines = safeproc.launch(Probe)
+    pid, rank = engines.pids[0], engines[0]
+    del engines
+    future = rank.submit("run", lambda: time.sleep(0.2) or "done")
+    del rank
+    assert future.result() == "done"
+    wait_until(lambda: gc.collect() * 0 or is_gone(pid))
+
+
+def test_the_end_of_the_script_closes_the_engines():
+    script = """
+        import safeproc
+        class Engine:
+            def close(self):
+                print("cleaned up")
+        engines = safeproc.launch(Engine)
+    """
+    result = run_command(python(script))
+    assert (result.stdout, result.stderr) == ("[rank 0] cleaned up\n", "")
+
+
+def test_results_outlive_the_engines():
+    with safeproc.launch(Probe) as engines:
+        result = engines[0].call("run", torch.ones, 1 << 20)
+    assert result.add_(1).sum() == 2 << 20
+
+
+def test_a_fork_of_the_owner_neither_uses_nor_closes_the_engines():
+    script = """
+        import os, sys, safeproc, probes
+        with safeproc.launch(probes.Probe) as engines:
+            if os.fork() == 0:
+                try:
+                    engines.call("echo")
+                except safeproc.SafeprocError as error:
+                    print(error)
+                sys.exit()
+            os.wait()
+            print(engines.call("echo", 1))
+    """
+    assert run_script(script) == "these engines belong to the process that launched them\n[1]\n"
+
+
+def test_no_socket_can_be_reached_by_name():
+    with safeproc.launch(Probe) as engines:
+        engines.call("echo")
+        sockets = psutil.Process(engines.pids[0]).net_connections("all")
+        assert sockets and {each.family.name for each in sockets} == {"AF_UNIX"}
+        for name in filter(None, (each.laddr for each in sockets)):
+            assert name.startswith("/") and not os.path.exists(name)

@@ -1,0 +1,74 @@
+import logging
+import os
+import sys
+
+import psutil
+import pytest
+
+import safeproc
+
+from harness import wait_until
+from probes import Probe, strike
+
+
+@pytest.mark.parametrize("method", ["fork", "template"])
+def test_output_arrives_with_its_rank(method, capsys):
+    def speak():
+        print("%s {0} é\nsecond line")
+        os.write(2, b"from C \xff\n")
+        os.system("echo from a child")
+
+    with safeproc.launch(Probe, world_size=2, start_method=method) as engines:
+        engines[1].call("run", speak)
+    out, err = capsys.readouterr()
+    assert out.splitlines()[-3:] == [
+        "[rank 1] %s {0} é",
+        "[rank 1] second line",
+        "[rank 1] from a child",
+    ]
+    assert "[rank 1] from C \ufffd\n" in err
+
+
+def test_an_unfinished_line_and_the_last_words_arrive(capsys):
+    seen = []
+    with safeproc.launch(Probe) as engines:
+        engines.call("run", print, "loading", end="", flush=True)
+        wait_until(lambda: seen.append(capsys.readouterr().out) or "".join(seen))
+        with pytest.raises(safeproc.WorkerDiedError):
+            engines.call("run", lambda: (print(", failed"), strike("SIGKILL")))
+    assert "".join(seen) + capsys.readouterr().out == "[rank 0] loading, failed\n"
+
+
+def test_a_flood_of_output_blocks_nothing(capsys):
+    with safeproc.launch(Probe) as engines:
+        engines.call("run", lambda: sys.stdout.writelines(f"{n}\n" for n in range(50_000)))
+    assert capsys.readouterr().out == "".join(f"[rank 0] {n}\n" for n in range(50_000))
+
+
+@pytest.mark.parametrize("method", ["fork", "template"])
+def test_log_records_reach_the_owners_handlers_once(method, caplog):
+    def log():
+        logger = logging.getLogger("my.engine")
+        logger.debug("below the level")
+        logger.info("%d%% of %s", 50, "\udcff a\nb")
+        try:
+            strike("exception")
+        except ZeroDivisionError:
+            logger.exception("failed")
+
+    caplog.set_level(logging.INFO, "my")
+    with safeproc.launch(Probe, world_size=2, start_method=method) as engines:
+        engines[1].call("run", log)
+    assert [(r.name, r.levelname, r.rank, r.getMessage()) for r in caplog.records] == [
+        ("my.engine", "INFO", 1, "[rank 1] 50% of \udcff a\nb"),
+        ("my.engine", "ERROR", 1, "[rank 1] failed"),
+    ]
+    assert "ZeroDivisionError: on purpose" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["fork", "template"])
+def test_ps_shows_the_rank(method):
+    with safeproc.launch(Probe, world_size=2, start_method=method) as engines:
+        process = psutil.Process(engines.pids[1])
+        assert process.name() == "safeproc-rank1"
+        assert " ".join(process.cmdline()).startswith("safeproc-rank1")

@@ -1,0 +1,144 @@
+"""Engines for the tests. Child processes can import this module, unlike the tests themselves."""
+
+import asyncio
+import ctypes
+import itertools
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import time
+
+import torch.distributed as dist
+
+import safeproc
+
+
+def spin_in_python():
+    while True:
+        pass
+
+
+def hold_the_gil():
+    while True:
+        ctypes.PyDLL(None).sleep(3600)
+
+
+def raise_error():
+    raise ZeroDivisionError("on purpose")
+
+
+FAULTS = {
+    "exception": raise_error,
+    "sys.exit": lambda: sys.exit(3),
+    "os._exit": lambda: os._exit(4),
+    "segfault": lambda: ctypes.string_at(0),
+    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGSTOP": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "loop": spin_in_python,
+    "GIL": hold_the_gil,
+}
+
+
+def strike(fault, marker=None):
+    """Cause the fault, after writing this process's id to the file `marker`."""
+    if marker:
+        pathlib.Path(f"{marker}.new").write_text(str(os.getpid()))
+        os.rename(f"{marker}.new", marker)
+    FAULTS[fault]()
+
+
+class StrikesWhenEncoded:
+    def __init__(self, *fault):
+        self.fault = fault
+
+    def __reduce__(self):
+        strike(*self.fault)
+
+
+class Faulty:
+    def __init__(self, phase, *fault):
+        self.phase, self.fault = phase, fault
+        self.reach("constructor")
+
+    def reach(self, phase):
+        if phase == self.phase:
+            strike(*self.fault)
+
+    def work(self):
+        self.reach("call")
+        return StrikesWhenEncoded(*self.fault) if self.phase == "encoding" else "done"
+
+    def items(self):
+        yield 1
+        self.reach("stream")
+
+    def close(self):
+        self.reach("close")
+
+
+class Probe:
+    def __init__(self, setup=None, *args):
+        self.rank = safeproc.current_worker().rank
+        self.log = []
+        if setup:
+            setup(*args)
+
+    def echo(self, value=None):
+        return value
+
+    def run(self, function, *args, **kwargs):
+        return function(*args, **kwargs)
+
+    def on_rank(self, functions):
+        return functions[self.rank]()
+
+    def note(self, entry):
+        self.log.append(entry)
+        return entry
+
+    def take_log(self):
+        log, self.log = self.log, []
+        return log
+
+    def count(self, stop=None, make=int):
+        try:
+            for number in itertools.islice(itertools.count(), stop):
+                self.log.append(number)
+                yield make(number)
+        finally:
+            self.log.append("closed")
+
+    def count_to_rank(self):
+        return range(self.rank + 1)
+
+    def in_step(self, stop):
+        for number in range(stop):
+            dist.barrier()
+            yield number
+
+    async def later(self, value):
+        await asyncio.sleep(0)
+        return value
+
+    async def count_later(self):
+        try:
+            for number in itertools.count():
+                yield await self.later(number)
+        finally:
+            self.log.append("closed")
+
+
+def wait_for_file(path):
+    while not os.path.exists(path):
+        time.sleep(0.005)
+
+
+def start_children():
+    """One in this process group, one in a session of its own, and one that has lost its parent."""
+    deaf = ["sh", "-c", "trap '' TERM; exec sleep 600"]
+    near = os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
+    far = os.posix_spawnp("sh", deaf, os.environ, setsid=True)
+    orphan = subprocess.check_output(["sh", "-c", "setsid sleep 600 >/dev/null 2>&1 & echo $!"])
+    return [near, far, int(orphan)]
