@@ -1,23 +1,16 @@
 """Every test fails if it leaves a process, a descriptor or a shared segment behind."""
 
-import contextlib
 import functools
-import gc
-import importlib.util
+import importlib.metadata
 import os
-import time
-from multiprocessing import resource_tracker
 from unittest import mock
 
 import hypothesis
-import psutil
 import pytest
 import torch
 
-import safeproc
-from safeproc.process import _template
-
 from harness import script_env
+from leaks import holdings, leaked_since, warm_up
 from loopback_ray import local_ray
 
 hypothesis.settings.register_profile(
@@ -44,10 +37,16 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def ray_cluster():
-    """One node with made-up CPUs and GPUs, and no setup hook."""
-    if importlib.util.find_spec("ray").origin is None:  # only the folder of tests
+def ray_installed():
+    try:
+        importlib.metadata.version("ray")
+    except importlib.metadata.PackageNotFoundError:
         pytest.skip("needs the extra: ray")
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(ray_installed):
+    """One node with made-up CPUs and GPUs, and no setup hook."""
     with mock.patch.dict(os.environ, script_env()), local_ray(num_cpus=8, num_gpus=2) as ray:
         yield ray
 
@@ -55,30 +54,6 @@ def ray_cluster():
 @pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.ray)])
 def runtime(request):
     return request.param
-
-
-def warm_up():
-    """The template and the resource tracker are meant to last as long as their owner."""
-    if _template._template is None or not _template._template.is_usable():
-        process = safeproc.get_context("template").Process(target=int)
-        process.start()
-        process.join()
-        process.close()
-    resource_tracker.ensure_running()
-
-
-def holdings():
-    held = set()
-    for child in psutil.Process().children(recursive=True):
-        held.add(f"process {child.pid}")
-    for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(FileNotFoundError):
-            target = os.readlink(f"/proc/self/fd/{fd}")
-            if not target.startswith(("/dev/nvidia", "/dev/urandom")):
-                held.add(f"descriptor {fd} -> {target}")
-    with open("/proc/self/maps") as maps:
-        held.update(line for line in maps if "memfd:safeproc" in line or "/dev/shm/" in line)
-    return held
 
 
 def holdings_in(ray):
@@ -100,8 +75,4 @@ def nothing_left_behind(request):
         warm_up()
     before = look()
     yield
-    deadline = time.monotonic() + 10
-    while (leaked := look() - before) and time.monotonic() < deadline:
-        gc.collect()
-        time.sleep(0.02)
-    assert not leaked
+    assert not leaked_since(before, look)

@@ -82,11 +82,14 @@ class Imports:
 
 def go_through_all_phases(engine, args, way):
     options = {"runtime": "ray"} if way == "ray" else {"start_method": way}
-    with safeproc.launch(engine, args, **options) as engines:
+    engines = safeproc.launch(engine, args, **options)
+    try:
         patient = engines[0].options(timeout=600)
         assert patient.call("work") == "done"
         assert list(patient.stream("items")) == [1]
         engines.close(timeout=600)
+    finally:
+        engines.close(timeout=0)
 
 
 @pytest.mark.parametrize(("fault", "phase", "way"), CELLS)

@@ -137,7 +137,9 @@ class EngineHandle:
             while True:
                 while len(ahead) < _STREAM_WINDOW and len(supervisor.deaths) == deaths_before:
                     call = Call(method, self._ranks, self._single, NEVER)
-                    ahead.append((call, supervisor.submit(call, NEXT, opening.id)))
+                    future = supervisor.submit(call, NEXT, opening.id)
+                    if len(supervisor.deaths) == deaths_before:  # or a new rank may answer it
+                        ahead.append((call, future))
                 if not ahead:
                     raise copy.copy(supervisor.deaths[deaths_before])
                 call, future = ahead.popleft()

@@ -19,6 +19,8 @@ from ._local import LocalCrew
 from ._protocol import Crew, Plan
 from ._supervisor import Supervisor
 
+_MAX_RANKS = 1 << 16
+
 
 def launch(
     engine: Callable[..., Any],
@@ -47,6 +49,8 @@ def launch(
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple, such as (value,), not {type(args).__name__}")
     world_size = worker._at_least(1, "world_size", world_size)
+    if world_size > _MAX_RANKS:
+        raise ValueError(f"one launch can have at most {_MAX_RANKS} ranks, not {world_size}")
     devices = list(device) if isinstance(device, list | tuple) else [device] * world_size
     if len(devices) != world_size:
         raise ValueError(f"{len(devices)} devices do not fit a world_size of {world_size}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import json
 import logging
 import os
 import select
@@ -11,8 +12,6 @@ import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
-
-import msgspec
 
 STREAMS = ("stdout", "stderr", "log")
 
@@ -38,7 +37,7 @@ class _Forwarder(logging.Handler):
         try:
             self.format(record)  # fills in `message` and `exc_text`
             fields = {k: v for k, v in vars(record).items() if type(v) in (str, int, float, bool)}
-            self._pipe.write(msgspec.json.encode(fields) + b"\n")
+            self._pipe.write(json.dumps(fields).encode() + b"\n")  # it allows surrogates
             self._pipe.flush()
         except Exception:
             self.handleError(record)
@@ -87,7 +86,7 @@ class _Source:
 
     def _log(self, text: str) -> None:
         for line in text.split("\n")[:-1]:
-            fields = msgspec.json.decode(line)
+            fields = json.loads(line)
             message = f"[rank {self.rank}] {fields.pop('message')}"
             record = logging.makeLogRecord(fields | {"msg": message, "rank": self.rank})
             logging.getLogger(record.name).handle(record)

@@ -303,20 +303,24 @@ class Supervisor:
         if self._build is not None:
             self._stop_crew(closed, final=True)
             return
-        # The first reply shows that a later fault is the clean-up's own, and not an old one.
+        # A rank closes only after it has answered, so a fault is then the clean-up's own.
         pings = [Call("close", [rank], True, NEVER) for rank in self.ranks]
-        closes = [Call("close", [rank], True, NEVER) for rank in self.ranks]
+        latest = list(pings)
         with self._lock:
             self._end = closed
-            for action, calls in ((PING, pings), (CLOSE, closes)):
-                for call in calls:
-                    call.with_future()
-                    self._send(call, action, "", _NO_FRAMES)
-        while not all(call.done for call in closes) and time.monotonic() < self._close_by:
+            for ping in pings:
+                ping.with_future()
+                self._send(ping, PING, "", _NO_FRAMES)
+        while not all(call.done for call in latest) and time.monotonic() < self._close_by:
             if (death := self._next_death()) and death.rank is not None:
-                self._ledger.finish(closes[death.rank], death)
+                self._ledger.finish(latest[death.rank], death)
             self._expire_calls()
-        begun = [call for ping, call in zip(pings, closes, strict=True) if ping.done]
+            for rank, ping in enumerate(pings):
+                if latest[rank] is ping and ping.done and ping.error is None:
+                    latest[rank] = Call("close", [rank], True, NEVER)
+                    latest[rank].with_future()
+                    self._send(latest[rank], CLOSE, "", _NO_FRAMES)
+        begun = [call for call in latest if call not in pings]
         self._close_error = next((call.error for call in begun if call.error), None)
         if self._close_error is None and (late := [c.ranks[0] for c in begun if not c.done]):
             stuck = Call("close", late, False, NEVER)

@@ -1,0 +1,123 @@
+"""The examples that run a real model, each beside the same work in one plain process."""
+
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from harness import EXAMPLES, is_gone, run_command, run_script, started, wait_until
+
+pytestmark = [pytest.mark.model, pytest.mark.timeout(400)]
+
+MODEL, PROMPT = "distilbert/distilgpt2", "The old lighthouse"
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}  # so that sums round alike
+
+
+def example(name, *arguments):
+    return [sys.executable, os.path.join(EXAMPLES, name), *arguments]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    script = f"""
+        import json, torch, rl_weight_sync as rl, safeproc
+        from safeproc import rng
+        from sampling import sample
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        safeproc.bootstrap()
+        tokenizer = AutoTokenizer.from_pretrained({MODEL!r})
+        ids, result = tokenizer.encode({PROMPT!r}), {{"rl": []}}
+        half = AutoModelForCausalLM.from_pretrained({MODEL!r}, dtype=torch.bfloat16)
+        result["demo"] = list(sample(half, ids, rng.generator(3, "request", 0), 12, 0.5))
+
+        trainer = rl.Trainer()
+        greedy = trainer.model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12)
+        result["greedy"] = greedy[0, len(ids):].tolist()
+
+        ids = tokenizer.encode(rl.PROMPT)
+        for step in range(3):
+            rollouts = [rl.Rollout.generate(trainer, ids, 0, replica, step) for replica in (0, 1)]
+            texts = list(map(tokenizer.decode, rollouts))
+            result["rl"] += [repr(rl.PROMPT + text) for text in texts]
+            trainer.update(ids, rollouts, list(map(rl.reward_of, texts)))
+        print(json.dumps(result))
+    """
+    return json.loads(run_script(script, env=ONE_THREAD, timeout=380).splitlines()[-1])
+
+
+def test_the_demo(expected):
+    options = "--model", MODEL, "--prompt", PROMPT, "--seed=3", "--world-size=3", "--max-tokens=12"
+    command = example("demo.py", *options, "--show-tokens")
+    output = run_command(command, env=ONE_THREAD, timeout=300).stdout
+    assert "Launched 3 ranks" in output and "of bf16 weights over shm" in output
+    assert len(expected["demo"]) == 12 and output.count(f"tokens: {expected['demo']}") == 3
+
+
+@pytest.mark.usefixtures("ray_installed")
+def test_the_rl_loop_recovers_and_samples_as_one_process_would(expected):
+    command = example("rl_weight_sync.py", "--steps=3", "--kill-at=1")
+    output = run_command(command, env=ONE_THREAD, timeout=380).stdout
+    texts = [line.partition(": ")[2] for line in output.splitlines() if line.startswith("step")]
+    assert "Reconnecting" in output
+    assert texts == expected["rl"] and len(set(texts)) == 6
+
+
+@contextlib.contextmanager
+def fetch(port, path, body=None):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as link:
+        link.request("POST" if body else "GET", path, body and json.dumps(body))
+        with link.getresponse() as response:
+            yield response
+
+
+@pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["local", "on_ray"])
+def test_the_server(flags, expected, request):
+    if flags:
+        request.getfixturevalue("ray_installed")
+
+    def generate(**options):
+        with fetch(port, "/generate", {"prompt": PROMPT, "max_tokens": 12, **options}) as reply:
+            *events, last = map(json.loads, reply)
+        assert last == {"done": True}
+        return [event["token"] for event in events]
+
+    def health():
+        with fetch(port, "/health") as reply:
+            return json.load(reply)
+
+    command = example("server.py", "--port=0", *flags)
+    with started(command, env=ONE_THREAD, stderr=None) as server:
+        port = int(next(line for line in server.stdout if "Serving" in line).rpartition(":")[2])
+        assert generate(temperature=0) == expected["greedy"]
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            together = list(pool.map(lambda seed: generate(seed=seed), (1, 2, 1)))
+        assert generate(seed=1) == together[0] == together[2] != together[1]
+        for wrong in ({"prompt": ""}, {"prompt": "a", "seed": -1}, {"prompt": "a " * 2000}):
+            with fetch(port, "/generate", wrong) as reply:
+                assert reply.status == 400 and json.load(reply)["error"]
+
+        endless = {"prompt": PROMPT, "max_tokens": 1000, "temperature": 0}
+        before = health()["generated"]
+        with fetch(port, "/generate", endless) as reply:
+            reply.readline()
+            assert health()["running"] == 1
+        wait_until(lambda: health()["running"] == 0, 60)
+        assert health()["generated"] - before < 500
+
+        with fetch(port, "/generate", endless) as reply:
+            reply.readline()
+            os.kill(health()["ranks"][1]["pid"], signal.SIGKILL)
+            assert "rank 1" in json.loads(list(reply)[-1])["error"]
+        assert generate(temperature=0) == expected["greedy"]
+
+        family = psutil.Process(server.pid).children(recursive=True)
+        server.terminate()
+        assert server.wait(60) == 0
+        wait_until(lambda: all(is_gone(process.pid) for process in family), 30)

@@ -1,0 +1,44 @@
+"""What this process holds: descendants, descriptors and shared memory."""
+
+import contextlib
+import gc
+import os
+import time
+from multiprocessing import resource_tracker
+
+import psutil
+
+import safeproc
+from safeproc.process import _template
+
+
+def warm_up():
+    """The template and the resource tracker are meant to last as long as their owner."""
+    if _template._template is None or not _template._template.is_usable():
+        process = safeproc.get_context("template").Process(target=int)
+        process.start()
+        process.join()
+        process.close()
+    resource_tracker.ensure_running()
+
+
+def holdings():
+    held = set()
+    for child in psutil.Process().children(recursive=True):
+        held.add(f"process {child.pid}")
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            target = os.readlink(f"/proc/self/fd/{fd}")
+            if not target.startswith(("/dev/nvidia", "/dev/urandom")):
+                held.add(f"descriptor {fd} -> {target}")
+    with open("/proc/self/maps") as maps:
+        held.update(line for line in maps if "memfd:safeproc" in line or "/dev/shm/" in line)
+    return held
+
+
+def leaked_since(before, look=holdings):
+    deadline = time.monotonic() + 10
+    while (leaked := look() - before) and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.02)
+    return leaked

@@ -1,0 +1,84 @@
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import safeproc
+from safeproc import broadcast
+from safeproc.ray import SafeActorMixin, connect
+
+from probes import Probe
+
+
+@pytest.fixture
+def member():
+    class Member(SafeActorMixin):
+        def run(self, function, *args):
+            return function(*args)
+
+    return Member
+
+
+def test_ranks_seeds_and_a_group_that_a_restart_can_rejoin(ray, start_actor, member):
+    def look():
+        worker = safeproc.current_worker()
+        draws = broadcast.all_gather_object(torch.rand(()).item())
+        return worker.rank, worker.world_size, dist.get_rank(), draws, os.getpid()
+
+    actors = [start_actor(member, max_restarts=1) for _ in range(2)]
+    connect(actors, seed=7)
+    first = ray.get([actor.run.remote(look) for actor in actors])
+    with safeproc.launch(Probe, world_size=2, seed=7) as engines:
+        draws = engines.call("run", lambda: torch.rand(()).item())
+    assert [each[:4] for each in first] == [(0, 2, 0, draws), (1, 2, 1, draws)]
+
+    os.kill(first[0][-1], signal.SIGKILL)
+    connect(reversed(actors), seed=7)
+    second = ray.get([actor.run.remote(look) for actor in actors])
+    assert [each[:4] for each in second] == [(1, 2, 1, draws), (0, 2, 0, draws)]
+
+
+def test_a_named_group_joins_a_trainer_to_engines(ray, start_actor, member, runtime):
+    def sync(value):
+        group = safeproc.ray.group("weights")
+        weights = broadcast.broadcast_into({"w": torch.full((1 << 18,), value)}, group=group)
+        dist.all_reduce(total := torch.ones(1), group=group)
+        own = safeproc.current_worker().rank, dist.is_initialized() and dist.get_world_size()
+        return weights["w"].mean().item(), group.rank(), total.item(), own
+
+    trainer = start_actor(member)
+    with safeproc.launch(Probe, world_size=2, runtime=runtime) as engines:
+        with pytest.raises(safeproc.RemoteError, match=r"(?s)rank [12].*pass name="):
+            connect([trainer, engines])
+        connect([trainer, engines], name="weights")
+        sent = trainer.run.remote(sync, 5.0)
+        assert engines.call("run", sync, 0.0) == [(5, 1, 3, (0, 2)), (5, 2, 3, (1, 2))]
+        assert ray.get(sent) == (5, 0, 3, (0, False))
+        with pytest.raises(safeproc.RemoteError, match=r"named 'wieghts', but in \['weights'\]"):
+            engines.call("run", safeproc.ray.group, "wieghts")
+
+
+def test_an_actor_that_is_dead_or_never_arrives_is_named(ray, start_actor, member):
+    alive, dead = start_actor(member), start_actor(member)
+    unplaced = start_actor(member, resources={"absent": 1})
+    ray.kill(dead)
+    with pytest.raises(safeproc.WorkerDiedError, match=dead._actor_id.hex()) as caught:
+        connect([alive, dead])
+    assert caught.value.rank == 1
+    connect([alive])
+    with pytest.raises(safeproc.DeadlineError, match=unplaced._actor_id.hex()) as caught:
+        connect([unplaced, alive], timeout=3)
+    assert caught.value.ranks == [0]
+    assert ray.get(alive.run.remote(dist.get_world_size)) == 1
+
+    for arguments, options, kind, text in [
+        ([alive, alive], {}, ValueError, "once"),
+        ([], {}, ValueError, "once"),
+        ([member], {}, TypeError, "actor handles"),
+        ([alive], {"seed": -1}, ValueError, "range"),
+        ([alive], {"seed": 1, "name": "second"}, ValueError, "no seed"),
+    ]:
+        with pytest.raises(kind, match=text):
+            connect(arguments, **options)
