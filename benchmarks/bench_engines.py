@@ -12,10 +12,11 @@ import msgspec
 import psutil
 import torch
 import zmq
-from loopback_ray import local_ray
 from report import duration, faster, in_turns, median_seconds, table, within
 
 import safeproc
+
+from loopback_ray import local_ray
 
 
 class Engine:

@@ -3,12 +3,13 @@
 import statistics
 import time
 
-from loopback_ray import local_ray
 from payloads import PAYLOADS, read_every_page
 from report import duration, faster, in_turns, median_seconds, table, within
 
 import safeproc
 from safeproc import broadcast
+
+from loopback_ray import local_ray
 
 
 class Member(safeproc.ray.SafeActorMixin):

@@ -6,11 +6,12 @@ import time
 
 import torch
 import torch.distributed as dist
-from sampling import sample
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import safeproc
 from safeproc import broadcast, rng
+
+from sampling import sample
 
 TEMPERATURE = 0.5
 

@@ -9,12 +9,13 @@ import signal
 import statistics
 
 import torch
-from loopback_ray import local_ray
-from sampling import sample
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import safeproc
 from safeproc import broadcast, rng
+
+from loopback_ray import local_ray
+from sampling import sample
 
 MODEL, PROMPT, TOKENS, REPLICAS = "distilbert/distilgpt2", "The weather today is", 12, 2
 

@@ -18,14 +18,15 @@ from typing import Annotated
 import msgspec
 import torch
 from aiohttp import web
-from loopback_ray import local_ray
-from sampling import sample
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import safeproc
 from safeproc import rng
+
+from loopback_ray import local_ray
+from sampling import sample
 
 TOKEN_SECONDS = 300  # a request that arrives during a restart waits this long too
 

@@ -7,7 +7,6 @@ import faulthandler
 import functools
 import gc
 import logging
-import os
 import random
 import signal
 import threading
@@ -42,7 +41,9 @@ def footprint():
 
 
 def assert_flat(who, early, late):
-    print(f"  {who}: descriptors {early[0]} -> {late[0]}, threads {early[1]} -> {late[1]}, ", end="")
+    print(
+        f"  {who}: descriptors {early[0]} -> {late[0]}, threads {early[1]} -> {late[1]}, ", end=""
+    )
     print(f"private memory {early[2] >> 20} -> {late[2] >> 20} MiB")
     assert late[0] <= early[0] and late[2] - early[2] < GROWTH_LIMIT
     assert late[1] <= early[1] + 1  # a pool's trimmer comes and goes

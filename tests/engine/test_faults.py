@@ -172,7 +172,7 @@ def test_the_source_of_a_failed_broadcast_is_blamed():
         safeproc.broadcast.broadcast_object(unpicklable, src=1)
 
     with safeproc.launch(Probe, world_size=2) as engines:
-        with pytest.raises(RemoteError, match="rank 1 could not do its part.*generator"):
+        with pytest.raises(RemoteError, match=r"rank 1 could not do its part.*generator"):
             engines.call("run", send)
         assert engines.call("echo", 1) == [1, 1]
 

@@ -56,7 +56,7 @@ def test_a_script_on_stdin(tmp_path):
 
 def test_a_notebook(tmp_path):
     cells = [
-        "import safeproc\nclass Engine:\n    def speak(self):\n        print('hello')\n        return 1",
+        "import safeproc\nclass Engine:\n def speak(self):\n  print('hello')\n  return 1",
         "engines = safeproc.launch(Engine)\nprint(await engines.acall('speak'))\nengines.close()",
         "class Engine:\n    def speak(self):\n        return 2",
         "with safeproc.launch(Engine) as engines:\n    print(engines.call('speak'))",
@@ -159,9 +159,11 @@ def test_the_host_stays_as_it_was():
                 torch.get_num_threads())
         signal.signal(signal.SIGTERM, print)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        os.environ.pop("KMP_DUPLICATE_LIB_OK", None)  # threadpoolctl sets it
         before = state()
         for method in ("fork", "template"):
-            with safeproc.launch(probes.Probe, world_size=2, seed=1, start_method=method) as engines:
+            options = {"world_size": 2, "seed": 1, "start_method": method}
+            with safeproc.launch(probes.Probe, **options) as engines:
                 assert state() == before
                 assert engines[0].call("run", signal.getsignal, signal.SIGTERM) == signal.SIG_DFL
                 assert engines[0].call("run", os.system, "exit 3") == 3 << 8

@@ -86,7 +86,8 @@ def test_sigkill_of_the_owner_while_the_interpreter_starts(method):
 def test_multiprocessing_does_leave_an_orphan():
     script = """
         import multiprocessing, os, time
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True)
+        context = multiprocessing.get_context("fork")
+        child = context.Process(target=time.sleep, args=(600,), daemon=True)
         child.start()
         print(child.pid, flush=True)
         os.kill(os.getpid(), 9)

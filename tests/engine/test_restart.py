@@ -102,7 +102,7 @@ def test_a_crash_loop_ends(fault, tmp_path):
     with safeproc.launch(Probe, (works_once,), max_restarts=3) as engines:
         with pytest.raises(WorkerDiedError, match="code 4"):
             engines.call("run", strike, "os._exit")
-        with pytest.raises(WorkerDiedError, match="(?s)giving up after 3 restarts.*in strike"):
+        with pytest.raises(WorkerDiedError, match=r"(?s)giving up after 3 restarts.*in strike"):
             engines.call("echo")
     assert (tmp_path / "builds").read_text() == "xxxx"
 

@@ -129,7 +129,7 @@ def test_with_ray_init_and_the_users_own_function():
 
 @pytest.mark.timeout(300)
 def test_with_a_submitted_job_and_the_users_own_name(isolated, tmp_path):
-    (tmp_path / "job.py").write_text(DRIVER + "import ray\nray.init()\ndrive(ray)\n")
+    (tmp_path / "job.py").write_text(DRIVER + "import ray\nray.init(sys.argv[1])\ndrive(ray)\n")
     script = f"""
         import time, safeproc
         from loopback_ray import loopback_environment
@@ -139,8 +139,9 @@ def test_with_a_submitted_job_and_the_users_own_name(isolated, tmp_path):
             started = ray.init(address="local", num_cpus=2, num_gpus=2, include_dashboard=True)
             client = JobSubmissionClient("http://" + started.dashboard_url)
             mine = {{{FIELD!r}: "users_hook.mark", "env_vars": {{"MINE": "kept"}}}}
+            address = started["gcs_address"]  # or Ray may find another cluster on this machine
             job = client.submit_job(
-                entrypoint={f"{sys.executable} {tmp_path}/job.py"!r},
+                entrypoint={f"{sys.executable} {tmp_path}/job.py "!r} + address,
                 runtime_env=safeproc.ray.runtime_env(mine),
             )
             while not client.get_job_status(job).is_terminal():

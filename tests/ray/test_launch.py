@@ -21,7 +21,8 @@ def test_ranks_get_their_resources_and_share_one_stored_argument(ray, tmp_path):
         return os.environ["CUDA_VISIBLE_DEVICES"], torch.get_num_threads(), group
 
     def stored_bytes():
-        info = ray._private.internal_api
+        from ray._private import internal_api as info
+
         state = info.get_state_from_address(ray.get_runtime_context().gcs_address)
         return info.get_memory_info_reply(state).store_stats.object_store_bytes_used
 
@@ -48,7 +49,11 @@ def test_a_request_that_cannot_be_met_says_what_is_missing(ray, caplog):
 
 @pytest.mark.parametrize(
     ("options", "text"),
-    [({"num_cpus": -1}, "num_cpus"), ({"num_gpus": "1"}, "num_gpus"), ({"start_method": "fork"}, "auto")],
+    [
+        ({"num_cpus": -1}, "num_cpus"),
+        ({"num_gpus": "1"}, "num_gpus"),
+        ({"start_method": "fork"}, "auto"),
+    ],
 )
 def test_wrong_arguments(ray, options, text):
     with pytest.raises(ValueError, match=text):
@@ -82,17 +87,19 @@ TWO_NODES = """
         return node, weights.mean().item(), safeproc.current_worker().local_rank
 
     with loopback_environment():
-        import ray, ray._private.node
+        import ray
+        from ray._private.node import Node
         from ray.cluster_utils import Cluster
 
         # That server would report usage, although it is switched off.
-        ray._private.node.Node.start_api_server = lambda self, **_: setattr(self, "_webui_url", None)
+        Node.start_api_server = lambda node, **_: vars(node).update(_webui_url=None)
         head = {"num_cpus": 1, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             other = cluster.add_node(num_cpus=1)
             ray.init(address=cluster.address)
-            with safeproc.launch(probes.Probe, world_size=2, runtime="ray", max_restarts=1) as group:
+            options = {"world_size": 2, "runtime": "ray", "max_restarts": 1}
+            with safeproc.launch(probes.Probe, **options) as group:
                 nodes, means, local_ranks = zip(*group.call("run", look))
                 far = nodes.index(other.node_id)
                 stuck = group[far].submit("run", probes.hold_the_gil)

@@ -34,7 +34,8 @@ def test_the_actor_is_bootstrapped_however_its_class_is_written(ray, start_actor
             return self.seen
 
         def count(self, stop):
-            yield from range(stop)
+            for number in range(stop):  # noqa: UP028  (Ray sends values in)
+                yield number
 
     @dataclasses.dataclass
     class Generated(SafeActorMixin):
@@ -71,7 +72,9 @@ def test_each_actor_picks_its_own_gpu(ray, start_actor, leave_visible):
             from safeproc.ray._resources import bootstrap_actor
 
             picked = []
-            worker._pick_device = lambda device, index, _: picked.append(index) or torch.device("cpu")
+            worker._pick_device = lambda device, index, _: (
+                picked.append(index) or torch.device("cpu")
+            )
             bootstrap_actor()
             visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
             return len(visible), visible[picked[0]]
@@ -129,7 +132,8 @@ def test_engines_die_with_their_actor_and_never_block_its_restart(
             self.engines = safeproc.launch(Locker, start_method=method, start_timeout=60)
 
         def family(self):
-            children = self.engines[0].call("run", start_children)
+            # ray.kill also kills a fork's keeper, which is what would end the rank's children.
+            children = self.engines[0].call("run", start_children) if method == "auto" else []
             return [safeproc.current_worker() and os.getpid(), *self.engines.pids, *children]
 
     actor = start_actor(Owner, max_restarts=1, max_task_retries=-1)

@@ -83,7 +83,8 @@ def wrapper(*details: Any) -> torch.Tensor:
         device = theirs
     elif device.index is None and device.type not in ("cpu", "meta"):
         device = torch.device(device.type, torch.accelerator.current_device_index())
-    result: torch.Tensor = torch._utils._rebuild_wrapper_subclass(*layout, device, requires_grad)
+    layout += device, requires_grad
+    result: torch.Tensor = torch._utils._rebuild_wrapper_subclass(*layout)
     return result
 
 

@@ -12,7 +12,7 @@ import torch
 from . import _rebuild
 from ._memory import DTYPE_NAMES, array_bytes, flat_bytes
 
-_STOCK_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+_STOCK_REDUCERS: Any = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
 
 def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object]) -> Any:
@@ -21,7 +21,7 @@ def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object])
     if kind.__reduce_ex__ not in _STOCK_REDUCERS or kind in copyreg.dispatch_table:
         return NotImplemented
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        outer, (inner, _, details, state) = torch.Tensor.__reduce_ex__(tensor, 5)
+        outer, (inner, _, details, state) = _STOCK_REDUCERS[0](tensor, 5)
         if inner is torch._utils._rebuild_wrapper_subclass:  # its inner tensors come back here
             return outer, (_rebuild.wrapper, kind, details, state)
     if kind is not torch.Tensor or tensor.__dict__:

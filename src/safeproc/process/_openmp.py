@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 _OMP_PAUSE_SOFT = 1
+_SET_BY_IMPORT = "KMP_DUPLICATE_LIB_OK"  # by threadpoolctl, but the environment is the host's
 
 
 def loaded_pools() -> list[Any]:
     """threadpoolctl's controllers for the OpenMP and BLAS libraries. Loads and starts nothing."""
+    was_set = _SET_BY_IMPORT in os.environ
     import threadpoolctl
 
+    if not was_set:
+        os.environ.pop(_SET_BY_IMPORT, None)
     return list(threadpoolctl.ThreadpoolController().lib_controllers)
 
 
