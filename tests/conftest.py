@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import os
+import signal
 from unittest import mock
 
 import hypothesis
@@ -21,6 +22,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 
 def pytest_runtest_setup(item):

@@ -142,6 +142,28 @@ def test_ctrl_c_gives_one_keyboard_interrupt(phase):
     assert all(is_gone(process.pid) for process in family)
 
 
+def test_ctrl_c_while_the_ranks_are_being_made_leaves_nothing(monkeypatch):
+    def interrupted_pipe(pipe=os.pipe):
+        ends = pipe()
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        return ends
+
+    monkeypatch.setattr(os, "pipe", interrupted_pipe)
+    with pytest.raises(KeyboardInterrupt):
+        safeproc.launch(Probe, start_method="template")
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_while_a_result_is_freed_is_not_lost(monkeypatch):
+    with safeproc.launch(Probe) as engines:
+        results = engines.call("run", torch.ones, 1 << 20)
+        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
+            patch.setattr(os, "pread", lambda *_: signal.raise_signal(signal.SIGINT))
+            results.clear()
+            time.sleep(10)
+
+
 def test_close_finishes_the_calls_and_lets_the_engine_clean_up(runtime, tmp_path):
     class Tidy(Probe):
         def close(self):

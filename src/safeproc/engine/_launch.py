@@ -14,6 +14,7 @@ from ..process._start import checked_method, choose_method
 from ..shm._arena import MAX_READERS
 from ..tensors._devices import Device
 from ._handles import EngineGroup, group_of
+from ._interrupts import interrupt_deferred
 from ._ledger import NEVER
 from ._local import LocalCrew
 from ._protocol import Crew, Plan
@@ -79,12 +80,15 @@ def launch(
         raise ValueError(f'runtime must be "local" or "ray", not {runtime!r}')
 
     encoded = _encoded(recipe, plan) if method != "fork" or plan.max_restarts else [b""]
-    supervisor = Supervisor(plan, encoded, crews)
+    supervisor = None
     try:
+        with interrupt_deferred():
+            supervisor = Supervisor(plan, encoded, crews)
         supervisor.started.result()
         return group_of(supervisor)
     except BaseException:
-        supervisor.close(0)
+        if supervisor is not None:
+            supervisor.close(0)
         raise
 
 

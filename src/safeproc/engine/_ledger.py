@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from ..codec._pickling import load
 from ..errors import RemoteError
+from ._interrupts import new_future
 from ._protocol import FAILURE, VALUE, Reply
 
 NEVER = float("inf")
@@ -57,8 +58,7 @@ class Call:
         self.owner: object = None  # keeps the engines open meanwhile
 
     def with_future(self) -> Future[Any]:
-        self.future = Future()
-        self.future.set_running_or_notify_cancel()  # a rank cannot skip what the others run
+        self.future = new_future()
         return self.future
 
     def result(self) -> Any:

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..errors import DeadlineError, RemoteError, SafeprocError, WorkerDiedError
+from ._interrupts import new_future
 from ._ledger import NEVER, Call, Health, Ledger
 from ._protocol import BUILD, CLOSE, DROP, PING, Crew, Death, Plan, Request
 
@@ -31,7 +32,7 @@ class Supervisor:
         self.plan = plan
         self.ranks = range(plan.world_size)
         self.deaths: list[WorkerDiedError] = []  # of crews that had been ready
-        self.started: Future[None] = Future()
+        self.started: Future[None] = new_future()
         self._recipe, self._new_crew = recipe, new_crew
         self._restarts_left = plan.max_restarts
         self._ledger = Ledger(plan.world_size)

@@ -27,15 +27,6 @@ _Window = tuple[memoryview, Mapping]  # a segment's flags, and its private mappi
 _leased: dict[tuple[ArenaReader, int], int] = {}  # by reader and offset, the size
 
 
-class _Lease(Span):
-    reader: ArenaReader
-    offset: int
-    window: _Window
-
-    def __del__(self) -> None:
-        self.reader._release(self.offset, self.window)
-
-
 class ArenaReader:
     """Owns `fd`, a descriptor of a writer's arena, in which it is reader number `index`."""
 
@@ -56,8 +47,8 @@ class ArenaReader:
             window = self._cached.pop(offset, None) or self._map(offset, size)
             if (copies := self._to_copy.pop(size, 0)) > 1:
                 self._to_copy[size] = copies - 1
-        lease: _Lease = _Lease.from_address(window[1].address)
-        lease.reader, lease.offset, lease.window = self, offset, window
+        lease: Span = Span.from_address(window[1].address)
+        lease.when_gone(self._release, offset, window)
         _leased[self, offset] = size
         block = lease.view(size - PAGE)
         return unpack_copy(block) if copies or len(_leased) > MAX_LEASES else unpack(block)
@@ -84,15 +75,17 @@ class ArenaReader:
         with self._lock:
             if self._closed:
                 return
-            # The system calls in this check also order our reads before the flag, on Arm too.
-            written = _written_pages(body)
+            try:
+                # Its system calls also order our reads before the flag, on Arm too.
+                written = _written_pages(body)
+            finally:
+                flags[self._index] = 0
             if written and 3 * written * PAGE > body.size:
                 self._to_copy[body.size + PAGE] = _EAGER_COPIES
             elif written == 0:
                 self._cached[offset] = window
                 if len(self._cached) > _CACHED_MAPPINGS:
                     del self._cached[next(iter(self._cached))]
-            flags[self._index] = 0
 
 
 def _written_pages(body: Mapping) -> int | None:

@@ -5,12 +5,15 @@ Python's mmap keeps a descriptor for each mapping, which would limit how many re
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import functools
 import mmap
 import os
+import signal
 import struct
 import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 PAGE = mmap.PAGESIZE
@@ -35,16 +38,27 @@ class Span(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
     def view(self, size: int) -> memoryview:
         return memoryview(self).cast("B")[:size]
 
+    def when_gone(self, action: Callable[..., object], *args: Any) -> None:
+        self._finalizer = _on_close(action, args)
+        next(self._finalizer)
+
+
+def _on_close(action: Callable[..., object], args: Sequence[Any]) -> Iterator[None]:
+    """Python drops a Ctrl-C that strikes in a finalizer. A `__del__` cannot catch every one."""
+    try:
+        try:
+            yield
+        except GeneratorExit:
+            action(*args)
+    except KeyboardInterrupt:
+        _thread.start_new_thread(os.kill, (os.getpid(), signal.SIGINT))
+
 
 class Mapping(Span):
     """Unmapped when its last view is gone."""
 
     address: int
     size: int
-    _unmap: Any
-
-    def __del__(self) -> None:
-        self._unmap(self.address, self.size)
 
 
 def map_range(fd: int, offset: int, size: int, flags: int) -> Mapping:
@@ -52,7 +66,8 @@ def map_range(fd: int, offset: int, size: int, flags: int) -> Mapping:
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     mapping: Mapping = Mapping.from_address(address)
-    mapping.address, mapping.size, mapping._unmap = address, size, libc().munmap
+    mapping.address, mapping.size = address, size
+    mapping.when_gone(libc().munmap, address, size)
     return mapping
 
 
