@@ -172,7 +172,7 @@ def declare_world_of_one(alone: bool) -> None:
 
 def channel_of(group: Any) -> Channel:
     if group is None:
-        group = dist.group.WORLD
+        group = dist.distributed_c10d._world._default_pg  # dist.group.WORLD, without its two calls
     return _channels.get(id(group)) or _new_channel(group)
 
 

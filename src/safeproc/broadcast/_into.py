@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..codec._memory import as_bits, flat_bytes, host_view
+from ..codec._memory import Frames, as_bits, flat_bytes, host_view
 from ..errors import BroadcastError
 from ..shm._layout import copy
 from . import _call
@@ -164,7 +164,8 @@ def _update(channel: Channel, wire: Wire, tag: int, deadline: float | None, give
         _buckets(unbuffered, host, 1 << 62, receiving), _buckets(buffered, host, limit, receiving)
     ):
         # A wire may hand the first frame over read-only.
-        views = [memoryview(b""), *map(host_view, bucket)]
+        views = Frames([memoryview(b""), *map(host_view, bucket)])
+        views.owners = bucket
         if not receiving:
             _call.exchange(channel, wire, tag, deadline, views)
             continue

@@ -33,7 +33,7 @@ _SLOT_SIZE = INLINE_LIMIT + 65536
 _BOARD_SIZE = _SLOTS + 2 * _SLOT_SIZE
 _NOTE = struct.Struct("QQqQQQ")  # round, tag, to, kind, size, offset
 _NOTHING, _ONE_FRAME, _FRAMES, _SEGMENT, _NO_ROOM = range(5)
-_SPINS, _YIELD_SECONDS, _COPY_SECONDS, _CHECK_SECONDS = 150, 0.001, 0.02, 0.2
+_SPINS, _YIELD_SECONDS, _COPY_SECONDS, _CHECK_SECONDS = 500, 0.001, 0.02, 0.2
 
 
 class Address(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,9 +14,12 @@ import zmq
 from ..shm._arena import Arena
 from ..shm._layout import packed_size
 from ..shm._leases import ArenaReader
+from ..shm._mapping import libc
 from ._protocol import Segment
 
 INLINE_LIMIT = 32 << 10
+
+_AWAKE_SECONDS = 150e-6
 
 
 def private_endpoint() -> tuple[int, int]:
@@ -71,4 +75,13 @@ def from_body(body: Any, arena: ArenaReader) -> Sequence[Any]:
 
 # pyzmq's Python wrappers cost as much as the rest of a small call's code.
 send = zmq.backend.Socket.send
-receive = zmq.backend.Socket.recv
+_receive, _option, _EVENTS = zmq.backend.Socket.recv, zmq.backend.Socket.get, int(zmq.EVENTS)
+
+
+def receive(lane: zmq.Socket[bytes], flags: int = 0) -> bytes:
+    """Stays awake for a moment first, since waking up takes a third of a small call's time."""
+    if not flags:
+        until, give_way = time.monotonic() + _AWAKE_SECONDS, libc().sched_yield
+        while not _option(lane, _EVENTS) and time.monotonic() < until:
+            give_way()
+    return _receive(lane, flags)

@@ -19,7 +19,7 @@ from ..process._keeper import is_stopped
 from . import _placement
 from ._extra import import_ray
 from ._meeting import Meeting, this_node
-from ._payloads import from_body, share_rays_reducers, to_body
+from ._payloads import from_message, share_rays_reducers, to_message
 from ._rank import EngineRank, Place
 
 ray = import_ray()
@@ -33,8 +33,6 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.
 _strategies = ray.util.scheduling_strategies
 _Actor = ray.remote(EngineRank)
 _on_node = ray.remote(num_cpus=0, max_retries=0)(lambda look, place: look(place))
-
-_Event = tuple[int, int, Future[Any]]  # a request's id, a rank, and what came of it
 
 
 def crews(plan: Plan, num_cpus: float | None, num_gpus: float | None) -> Callable[[], Crew]:
@@ -56,9 +54,9 @@ class RayCrew:
         if _session() != session:
             raise RuntimeError("Ray was shut down")
         self._plan, self._needs, self._session, self._node = plan, needs, session, this_node()
-        self._direct: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-        self._others: queue.SimpleQueue[_Event | None] = queue.SimpleQueue()
-        self._build: tuple[Request, Any] | None = None
+        self._direct: dict[Any, int] = {}  # by a reply's reference, its rank
+        self._others: queue.SimpleQueue[tuple[int, Future[Any]] | None] = queue.SimpleQueue()
+        self._build: Any = None
         self._dead: set[int] = set()
         self._actors: list[Any] = []
         self._arrivals: list[Future[Place]] = []
@@ -93,35 +91,46 @@ class RayCrew:
     def send(self, ranks: Sequence[int], request: Request, frames: Sequence[Any]) -> None:
         if _session() != self._session:
             return  # `poll` reports it
-        body = to_body(frames)
-        if type(body) is not bytes and (len(ranks) > 1 or request.action == BUILD):
-            body = ray.put(body)
+        message = to_message((request.id, request.action, request.subject), frames)
+        if type(message) is not bytes and (len(ranks) > 1 or request.action == BUILD):
+            message = ray.put(message)
         if request.action == BUILD:
-            self._build = request, body  # until rank 0's address is known
+            self._build = message  # until rank 0's address is known
             return
         try:
-            self._submit(ranks, request, body)
+            self._submit(ranks, message, request.direct)
         except BaseException:
             # Ctrl-C must not leave some ranks a request ahead. They skip one that they have seen.
-            self._submit(ranks, request, body)
+            self._submit(ranks, message, request.direct)
             raise
 
-    def _submit(self, ranks: Sequence[int], request: Request, body: Any) -> None:
-        def sort(rank: int, done: Future[Any]) -> None:
-            lane = self._direct if request.direct and not done.exception() else self._others
-            lane.put((request.id, rank, done))
-
+    def _submit(self, ranks: Sequence[int], message: Any, direct: bool) -> None:
         for rank in ranks:
-            ref = self._actors[rank].handle.remote(
-                request.id, request.action, request.subject, body
-            )
-            ref.future().add_done_callback(functools.partial(sort, rank))
+            reply = self._actors[rank].handle.remote(message)
+            if direct:
+                self._direct[reply] = rank
+            else:
+                self._leave_to_poll(rank, reply)
+
+    def _leave_to_poll(self, rank: int, reply: Any) -> None:
+        reply.future().add_done_callback(lambda done: self._others.put((rank, done)))
 
     def receive_direct(self, wait: bool = True) -> Answer | None:
-        try:
-            return _answer(*self._direct.get(wait, _DIRECT_WAIT_SECONDS))
-        except queue.Empty:
+        replies, seconds = list(self._direct.copy()), _DIRECT_WAIT_SECONDS * wait
+        if not replies or _session() != self._session:
+            time.sleep(seconds)
             return None
+        if len(replies) > 1 and not (replies := ray.wait(replies, timeout=seconds)[0]):
+            return None
+        try:
+            message = ray.get(replies[0], timeout=seconds)
+        except ray.exceptions.GetTimeoutError:
+            return None
+        except ray.exceptions.RayError:
+            self._leave_to_poll(self._direct.pop(replies[0]), replies[0])
+            return None
+        self._direct.pop(replies[0], None)
+        return _answer(message)
 
     def poll(self, timeout: float) -> Iterator[Answer | Death]:
         events = []
@@ -129,17 +138,17 @@ class RayCrew:
             events.append(self._others.get(timeout=timeout))
             events.extend(self._others.get() for _ in range(self._others.qsize()))
         causes: dict[int, object] = {}
-        for id, rank, done in filter(None, events):
+        for rank, done in filter(None, events):
             if error := done.exception():
                 causes.setdefault(rank, error)
-            elif answer := _answer(id, rank, done):
+            elif answer := _answer(done.result()):
                 yield answer
         for rank in set(range(len(self._actors))) - self._dead:
             if cause := causes.get(rank) or self._idle_death(rank):
                 self._dead.add(rank)
                 yield self._death(rank, cause)
         if self._build and not self._dead and all(self.pids):
-            self._start(*self._build)
+            self._start(self._build)
 
     def _idle_death(self, rank: int) -> object:
         if _session() != self._session:
@@ -149,13 +158,13 @@ class RayCrew:
             return actor.__ray_ready__.remote().future().exception(_END_SECONDS)
         return arrival.done() and arrival.exception()
 
-    def _start(self, request: Request, body: Any) -> None:
+    def _start(self, message: Any) -> None:
         self._build, plan, first = None, self._plan, self._arrivals[0].result()
         timeout = min(plan.start_timeout + _END_SECONDS, 1e6)  # the owner's deadline comes first
         meeting = Meeting(first.node.address, first.port, plan.world_size, timeout, plan.seed)
         for actor in self._actors:
             actor.prepare.remote(plan, meeting)
-        self._submit(range(plan.world_size), request, body)
+        self._submit(range(plan.world_size), message, direct=False)
 
     def _death(self, rank: int, cause: object) -> Death:
         crash = self._look([rank], Place.crash_report)[0] or ""
@@ -209,8 +218,8 @@ class RayCrew:
                 time.sleep(0.005)
 
 
-def _answer(id: int, rank: int, done: Future[Any]) -> Answer | None:
-    if done.result() is None:
+def _answer(message: Any) -> Answer | None:
+    if message is None:
         return None  # to a request that was sent twice
-    status, body = done.result()
-    return Reply(id, rank, status), from_body(body)
+    header, frames = from_message(message)
+    return Reply(*header), frames

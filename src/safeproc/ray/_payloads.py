@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import functools
+import marshal
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -42,18 +43,19 @@ def share_rays_reducers() -> None:
         copyreg.pickle(kind, lambda obj: ray.cloudpickle.CloudPickler.dispatch[type(obj)](obj))
 
 
-def to_body(frames: Sequence[Any]) -> Any:
-    """Encoded frames as Ray should carry them."""
+def to_message(header: Sequence[Any], frames: Sequence[Any]) -> Any:
+    """Plain values and encoded frames as one value for Ray, which carries bytes most cheaply."""
     if len(frames) == 1 and len(frames[0]) <= INLINE_LIMIT:
-        return bytes(frames[0])
+        return marshal.dumps((header, (frames[0],)))
     from ..codec._memory import owning_view
 
-    return [pickle.PickleBuffer(owning_view(frame, frames)) for frame in frames]
+    return header, [pickle.PickleBuffer(owning_view(frame, frames)) for frame in frames]
 
 
-def from_body(body: Any) -> Sequence[Any]:
-    if type(body) is bytes:
-        return (body,)
+def from_message(message: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    if type(message) is bytes:
+        return marshal.loads(message)  # type: ignore[no-any-return]
     import numpy as np
 
-    return [np.frombuffer(frame, np.uint8).copy().data for frame in body]
+    header, frames = message
+    return header, [np.frombuffer(frame, np.uint8).copy().data for frame in frames]

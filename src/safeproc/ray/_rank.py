@@ -17,7 +17,7 @@ from . import _meeting
 from ._extra import import_ray
 from ._hook import prepare_process
 from ._meeting import Meeting, Node
-from ._payloads import from_body, share_rays_reducers, to_body
+from ._payloads import from_message, share_rays_reducers, to_message
 from ._resources import bootstrap_actor
 
 if TYPE_CHECKING:
@@ -82,9 +82,10 @@ class EngineRank:
         else:
             worker._become(0, 1, 0, me.device, plan.seed, me.threads)
 
-    def handle(self, id: int, action: int, subject: Any, body: Any) -> tuple[int, Any] | None:
+    def handle(self, message: Any) -> Any:
+        (id, action, subject), frames = from_message(message)
         if id <= self._last_id:
             return None  # an owner that was interrupted while sending sends again
         self._last_id = id
-        status, frames = self._server.handle(id, action, subject, from_body(body))
-        return status, to_body(frames)
+        status, frames = self._server.handle(id, action, subject, frames)
+        return to_message((id, self._rank, status), frames)

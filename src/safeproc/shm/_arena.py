@@ -15,12 +15,13 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ._layout import pack_into
+from ._layout import copy, pack_into
 from ._mapping import PAGE, libc, map_range, range_lock
 
 IDLE_SECONDS = 1.5  # a free segment goes back to the system after one to two of these
 MAX_READERS = 1024
 
+_TWO_THREADS_FROM = 8 << 20
 _NO_READER = bytes(MAX_READERS)
 _PUNCH_HOLE = 0x03  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 
@@ -31,6 +32,23 @@ class _Segment:
     size: int
     memory: memoryview
     recently_used: bool = True
+    helper: threading.Thread | None = None  # which may go on copying after Ctrl-C
+
+    def fill_in_two_threads(self, frames: Sequence[Any]) -> None:
+        """One core cannot use all of the memory's bandwidth."""
+        large: list[tuple[memoryview, memoryview]] = []
+        pack_into(self.memory[PAGE:], frames, lambda a, b: large.append((a, memoryview(b))))
+
+        def copy_halves(second: bool, keeps_sources_alive: object) -> None:
+            for target, source in large:
+                half = slice(len(source) // 2, None) if second else slice(len(source) // 2)
+                copy(target[half], source[half])
+
+        self.helper = threading.Thread(None, copy_halves, "safeproc-copy", (True, frames))
+        self.helper.start()
+        copy_halves(False, frames)
+        self.helper.join()
+        self.helper = None
 
 
 class Arena:
@@ -55,7 +73,10 @@ class Arena:
             else:
                 segment = self._allocate(size)
             segment.recently_used = True
-            pack_into(segment.memory[PAGE:], frames)
+            if size >= _TWO_THREADS_FROM and len(os.sched_getaffinity(0)) > 1:
+                segment.fill_in_two_threads(frames)
+            else:
+                pack_into(segment.memory[PAGE:], frames)
             for reader in readers:
                 segment.memory[reader] = 1
             return segment.offset, segment.size
@@ -76,6 +97,8 @@ class Arena:
         import fcntl
 
         if segment.memory[:MAX_READERS].tobytes() != _NO_READER:
+            return False
+        if segment.helper is not None and segment.helper in threading.enumerate():
             return False
         # A reader's forks have views too. They hold a lock on the range while they live.
         query = range_lock(segment.offset, segment.size, exclusive=True)

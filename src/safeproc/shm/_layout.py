@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,13 @@ def packed_size(frames: Sequence[Any]) -> int:
     return size
 
 
-def pack_into(block: memoryview, frames: Sequence[Any]) -> None:
+def copy(target: memoryview, source: Any) -> None:
+    np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
+
+
+def pack_into(
+    block: memoryview, frames: Sequence[Any], copy_large: Callable[[Any, Any], object] = copy
+) -> None:
     count = len(frames)
     struct.pack_into(f"{count + 1}Q", block, 0, count, *map(len, frames))
     start = (8 * count + 71) & -64
@@ -27,7 +33,7 @@ def pack_into(block: memoryview, frames: Sequence[Any]) -> None:
         if end - start < _RELEASE_GIL_FROM:
             block[start:end] = frame
         else:
-            copy(block[start:end], frame)
+            copy_large(block[start:end], frame)
         start = (end + 63) & -64
 
 
@@ -53,7 +59,3 @@ def unpack_copy(block: Any) -> list[Any]:
         return unpack(memoryview(bytearray(block)))
     # One by one, since the allocator keeps memory of such sizes, and new memory is slow.
     return [np.frombuffer(frame, np.uint8).copy().data for frame in unpack(memoryview(block))]
-
-
-def copy(target: memoryview, source: Any) -> None:
-    np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
