@@ -43,7 +43,7 @@ def share_rays_reducers() -> None:
         copyreg.pickle(kind, lambda obj: ray.cloudpickle.CloudPickler.dispatch[type(obj)](obj))
 
 
-def to_message(header: Sequence[Any], frames: Sequence[Any]) -> Any:
+def to_message(header: tuple[Any, ...], frames: Sequence[Any]) -> Any:
     """Plain values and encoded frames as one value for Ray, which carries bytes most cheaply."""
     if len(frames) == 1 and len(frames[0]) <= INLINE_LIMIT:
         return marshal.dumps((header, (frames[0],)))

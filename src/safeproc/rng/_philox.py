@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 import os
 import threading
@@ -12,10 +13,11 @@ import torch
 from safeproc.rng._defaults import default_generator, device_of, generator_device, is_capturing
 from safeproc.tensors._devices import Device
 
-_CPU = torch.device("cpu")
+_CPU, _Generator = torch.device("cpu"), torch.Generator
 _lock = threading.Lock()
 with torch.inference_mode(False):  # or a first import in inference mode would freeze it
     _drawn = torch.empty((), dtype=torch.int64, device="cpu")  # reused: a new one doubles the cost
+_draw, _drawn_value = _drawn.random_, ctypes.c_int64.from_address(_drawn.data_ptr())  # no .item()
 
 
 def seed_and_offset(
@@ -34,10 +36,11 @@ def seed_and_offset(
         raise ValueError(f"increment counts draws, so it cannot be {increment}")
     if generator is None or device is not None:
         generator = _choose(generator, device)
-    home = device_of(generator)
+    home = generator.device if type(generator) is _Generator else device_of(generator)
     if home == _CPU:
         with _lock:
-            return _drawn.random_(generator=generator).item(), 0  # type: ignore[return-value]
+            _draw(generator=generator)
+            return _drawn_value.value, 0
     if is_capturing(home):
         raise RuntimeError(
             "a graph is being captured: it would keep these integers, and every replay would "
