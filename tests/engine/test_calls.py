@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import functools
 import os
 import pickle
@@ -252,6 +253,53 @@ def test_cancelling_a_task_closes_the_generator(engines):
         return await engines[0].acall("take_log")
 
     assert asyncio.run(main())[-1] == "closed"
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "autocast"])
+def test_a_streams_torch_modes_stay_its_own(engines, mode):
+    def look():
+        return (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.is_autocast_enabled("cpu"),
+        )
+
+    def items():
+        with torch.autocast("cpu") if mode == "autocast" else getattr(torch, mode)():
+            yield look()
+            yield from iter(look, None)
+
+    inside, outside = next(here := items()), here.close() or look()
+    first, second = (engines[0].stream("run", items) for _ in range(2))
+    assert [next(first), next(second), engines[0].call("run", look)] == [inside, inside, outside]
+    first.close()
+    assert [next(second) for _ in range(4)] == [inside] * 4
+    second.close()
+    assert engines[0].call("run", look) == outside != inside
+
+
+def test_an_async_generator_keeps_its_task_and_context(engines):
+    async def items():
+        request, task = contextvars.ContextVar("request"), asyncio.current_task()
+        token = request.set("mine")
+        for _ in range(3):
+            yield request.get(), asyncio.current_task() is task
+        request.reset(token)
+        raise_error()
+
+    stream = engines[0].stream("run", items)
+    assert [next(stream) for _ in range(3)] == [("mine", True)] * 3
+    with pytest.raises(RemoteError, match="ZeroDivisionError"):
+        next(stream)
+
+
+def test_the_wrong_way_to_call_names_the_right_one(engines):
+    with pytest.raises(RemoteError, match="use stream"):
+        engines.call("count")
+    with pytest.raises(RemoteError, match="use call"):
+        next(engines.stream("later", 1))
+    with pytest.raises(RemoteError, match="failed in run: SyntaxError"):
+        engines.call("run", eval, "1 +")
 
 
 def test_a_slow_consumer_holds_the_producer_back(engines):

@@ -54,6 +54,33 @@ def test_a_script_on_stdin(tmp_path):
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
+def test_cached_and_redefined_functions_of_the_script():
+    script = """
+        import functools, safeproc, probes
+        @functools.cache
+        def fib(n):
+            return n if n < 2 else fib(n - 1) + fib(n - 2)
+        def version():
+            return "old"
+        with safeproc.launch(probes.Probe, start_method="fork") as forked:
+            def version():
+                return "new"
+            with safeproc.launch(probes.Probe, start_method="template") as clean:
+                print(forked.call("run", version), clean.call("run", lambda: fib(80) % 100))
+            with safeproc.get_context("template").Pool(1) as pool:
+                print(pool.map(fib, [10]), pool.apply(version))
+    """
+    assert run_script(script) == "['new'] [85]\n[55] new\n"
+
+
+def test_a_fork_starts_with_torchs_usual_modes():
+    with torch.inference_mode(), torch.autocast("cpu"):
+        engines = safeproc.launch(Probe, start_method="fork")
+    with engines:
+        result = engines[0].call("run", lambda: torch.nn.Linear(1, 1)(torch.ones(1)))
+    assert result.requires_grad and result.dtype == torch.float32
+
+
 def test_a_notebook(tmp_path):
     cells = [
         "import safeproc\nclass Engine:\n def speak(self):\n  print('hello')\n  return 1",

@@ -181,7 +181,7 @@ def test_close_finishes_the_calls_and_lets_the_engine_clean_up(runtime, tmp_path
         engines.call("echo")
 
 
-def test_close_escalates_and_spares_other_processes(tmp_path):
+def test_close_escalates_and_spares_other_processes(tmp_path, caplog):
     def resist():
         signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "asked").touch())
 
@@ -191,7 +191,7 @@ def test_close_escalates_and_spares_other_processes(tmp_path):
             future = engines.submit("run", strike, "loop")
             engines.close(timeout=0.1)
             assert (tmp_path / "asked").exists() and is_gone(engines.pids[0])
-            assert "closed" in str(future.exception())
+            assert "closed" in str(future.exception()) and "[0] of Probe were busy" in caplog.text
             assert bystander.poll() is None and neighbour.call("echo", 1) == [1]
         finally:
             bystander.kill()
@@ -213,10 +213,20 @@ def test_the_end_of_the_script_closes_the_engines():
         class Engine:
             def close(self):
                 print("cleaned up")
+                raise OSError("not saved")
         engines = safeproc.launch(Engine)
     """
     result = run_command(python(script))
-    assert (result.stdout, result.stderr) == ("[rank 0] cleaned up\n", "")
+    assert result.stdout == "[rank 0] cleaned up\n"
+    assert result.stderr.startswith("rank 0 failed in close: OSError: not saved")
+
+
+@pytest.mark.parametrize("method", ["fork", "template"])
+def test_close_waits_for_a_ranks_threads(method, tmp_path):
+    with safeproc.launch(Probe, start_method=method) as engines:
+        engines.call("run", lambda: threading.Timer(0.3, (tmp_path / "saved").touch).start())
+        engines.close(timeout=60)
+    assert (tmp_path / "saved").exists()
 
 
 def test_results_outlive_the_engines():

@@ -63,14 +63,14 @@ def test_later_calls_wait_for_the_restart_in_order(gated):
     tensor = torch.ones(1 << 18)
     futures = [engines.submit("note", 1), engines.submit("run", torch.sum, tensor)]
     tensor.zero_()
-    with pytest.raises(DeadlineError):
+    with pytest.raises(DeadlineError, match="not sent"):
         engines.options(timeout=0.05).call("note", "too late")
     stream = engines[0].stream("count", 2)
     threading.Timer(0.05, gate.touch).start()
     assert list(stream) == [0, 1]
     assert [future.result() for future in futures] == [[1, 1], [1 << 18] * 2]
     assert engines[1].call("take_log") == [1]
-    assert [health.state for health in engines.health()] == ["idle"] * 2
+    wait_until(lambda: [health.state for health in engines.health()] == ["idle"] * 2)
 
 
 def test_a_death_during_the_restart_keeps_the_calls_that_wait(gated):
@@ -105,6 +105,19 @@ def test_a_crash_loop_ends(fault, tmp_path):
         with pytest.raises(WorkerDiedError, match=r"(?s)giving up after 3 restarts.*in strike"):
             engines.call("echo")
     assert (tmp_path / "builds").read_text() == "xxxx"
+
+
+def test_a_restart_by_hand_frees_ranks_that_are_stuck_in_a_collective(runtime):
+    with safeproc.launch(Probe, world_size=2, max_restarts=1, runtime=runtime) as engines:
+        with pytest.raises(RemoteError):
+            engines.call("on_rank", [dist.barrier, raise_error])
+        queued, pids = engines.submit("echo"), engines.pids
+        engines.restart()
+        engines.restart()
+        assert engines.call("run", dist.barrier) == [None, None] and all(map(is_gone, pids))
+        assert isinstance(queued.exception(), WorkerDiedError)
+        with pytest.raises(safeproc.SafeprocError, match="no restart is left"):
+            engines.restart()
 
 
 def test_only_a_death_restarts():

@@ -8,7 +8,7 @@ import pytest
 
 import safeproc
 
-from harness import is_gone, python, run_command, started, wait_until
+from harness import is_gone, python, run_command, run_script, started, wait_until
 
 SCRIPT = """
 import dataclasses, os, sys, threading
@@ -132,3 +132,16 @@ def test_the_method_is_checked():
     assert safeproc.get_context(" Template ") is safeproc.get_context("template")
     with pytest.raises(ValueError, match="auto, fork, template, spawn, not 'forkserver'"):
         safeproc.get_context("forkserver")
+
+
+def test_all_workers_of_an_executor_start_the_same_way():
+    script = """
+        import concurrent.futures, os, threading, time, safeproc
+        only_in_a_fork = threading.Lock()
+        def task(_):
+            with only_in_a_fork:
+                time.sleep(0.02)
+        with concurrent.futures.ProcessPoolExecutor(3, safeproc.get_context()) as executor:
+            print(len(list(executor.map(task, range(30)))))
+    """
+    assert run_script(script) == "30\n"

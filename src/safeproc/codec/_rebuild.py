@@ -11,6 +11,7 @@ import functools
 import pickle
 import re
 import sys
+import types
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -168,6 +169,10 @@ def masked_array(kind: Any, data: Any, mask: Any, fill_value: Any) -> Any:
 def main_definition(name: str, by_value: bytes | None) -> Any:
     """A class or function of the sender's `__main__`: ours of that name, or else a copy."""
     if (ours := _in_main(name)) is not None:
+        if by_value is not None and type(ours) is types.FunctionType:
+            with contextlib.suppress(Exception):
+                if (theirs := _load_once(by_value)).__code__ != ours.__code__:
+                    return theirs  # defined again since this process was forked
         return ours
     if by_value is None:
         raise pickle.UnpicklingError(

@@ -34,7 +34,7 @@ class _Ownership:
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         weakref.finalize(self, supervisor.request_close, CLOSE_SECONDS)
-        atexit.register(supervisor.close, CLOSE_SECONDS)
+        atexit.register(supervisor.close_at_exit, CLOSE_SECONDS)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -170,6 +170,13 @@ class EngineGroup(EngineHandle):
     def pids(self) -> list[Any]:
         return self._ownership.supervisor.crew.pids
 
+    def restart(self) -> None:
+        """End all ranks and build them anew, as a death does. It counts towards `max_restarts`.
+
+        It returns at once, and later calls wait. During a restart it does nothing.
+        """
+        self._ownership.supervisor.request_restart()
+
     def close(self, timeout: float = CLOSE_SECONDS) -> None:
         """Give the engines `timeout` seconds to finish and to run their `close`, then end them.
 
@@ -177,7 +184,7 @@ class EngineGroup(EngineHandle):
         """
         supervisor = self._ownership.supervisor
         error = supervisor.close(seconds_of(timeout))
-        atexit.unregister(supervisor.close)
+        atexit.unregister(supervisor.close_at_exit)
         if error is not None:
             raise error
 

@@ -53,7 +53,7 @@ class Call:
         self.values: dict[int, Any] = {}
         self.future: Future[Any] | None = None
         self.error: BaseException | None = None
-        self.echo: RemoteError | None = None  # raised at the deadline, unless its cause turns up
+        self.echo: Exception | None = None  # raised at the deadline, unless better news comes
         self.done = False
         self.owner: object = None  # keeps the engines open meanwhile
 

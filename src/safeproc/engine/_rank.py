@@ -6,6 +6,7 @@ import dataclasses
 import multiprocessing
 import os
 import signal
+import threading
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ from ..process._system import set_title
 from ..shm._arena import Arena
 from ..shm._leases import ArenaReader
 from . import _link
+from ._modes import Modes
 from ._output import redirect_output
 from ._protocol import CLOSE, Plan, Reply, Request
 from ._server import Server
@@ -53,7 +55,9 @@ class Rank:
         set_title(f"safeproc-rank{self.rank} {self.plan.name}")
         server = Server(lambda: self._bootstrap(fds.store), self.recipe)
         self.recipe = None
-        _serve(self.rank, server, fds)
+        with Modes.initial().applied():  # not those of the code that forked
+            _serve(self.rank, server, fds)
+        threading._shutdown()  # type: ignore[attr-defined]  # waits for threads, as an exit does
 
     def _bootstrap(self, store: int) -> None:
         plan, size = self.plan, self.plan.world_size

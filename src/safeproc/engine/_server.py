@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import traceback
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+import types
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -14,8 +16,7 @@ import torch.distributed as dist
 from ..codec._pickling import dump, load
 from ..errors import BroadcastError
 from ._protocol import BUILD, CALL, CLOSE, DROP, EXHAUSTED, FAILURE, NEXT, OPEN, RUN, VALUE
-
-_END = object()
+from ._streams import EXHAUSTED_MARK, Stream, async_stream
 
 
 class Server:
@@ -24,8 +25,7 @@ class Server:
     def __init__(self, prepare: Callable[[], object], recipe: Any = None) -> None:
         self._prepare, self._recipe = prepare, recipe
         self._engine: Any = None
-        self._streams: dict[Any, Any] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._streams: dict[Any, Stream] = {}
 
     def handle(self, id: int, action: int, subject: Any, frames: Any) -> tuple[int, Sequence[Any]]:
         """The reply's status and frames. Only SystemExit gets through."""
@@ -35,10 +35,12 @@ class Server:
                 args, kwargs = load(frames)
                 value = getattr(self._engine, subject)(*args, **kwargs)
                 if inspect.iscoroutine(value):
-                    value = self._complete(value)
+                    value = self._loop.run_until_complete(value)
+                elif type(value) in (types.GeneratorType, types.AsyncGeneratorType):
+                    raise TypeError(f"{subject} gives a generator, so use stream or astream")
             else:
                 value = self._manage(id, action, subject, frames)
-                if value is _END:
+                if value is EXHAUSTED_MARK:
                     return EXHAUSTED, dump(None)
             doing = "The result could not be encoded.\n"
             return VALUE, dump(value)
@@ -49,17 +51,18 @@ class Server:
 
     def _manage(self, id: int, action: int, subject: Any, frames: Any) -> Any:
         if action == NEXT:
-            stream = self._streams.get(subject, iter(()))
-            if isinstance(stream, Iterator):
-                return next(stream, _END)
-            return self._complete(anext(stream, _END))
+            return self._streams[subject].next() if subject in self._streams else EXHAUSTED_MARK
         if action == RUN:
             function, args = load(frames)
             return function(*args)
         if action == OPEN:
             args, kwargs = load(frames)
             made = getattr(self._engine, subject)(*args, **kwargs)
-            self._streams[id] = made if isinstance(made, AsyncIterator) else iter(made)
+            if inspect.iscoroutine(made):
+                made.close()
+                raise TypeError(f"{subject} gives one result, so use call or acall")
+            is_async = isinstance(made, AsyncIterator)
+            self._streams[id] = async_stream(made, self._loop) if is_async else Stream(made)
         elif action == DROP:
             self._drop(subject)
         elif action == BUILD:
@@ -72,24 +75,25 @@ class Server:
         return None
 
     def _drop(self, stream_id: int) -> None:
-        stream = self._streams.pop(stream_id, None)
-        if hasattr(stream, "aclose"):
-            self._complete(stream.aclose())
-        else:
-            getattr(stream, "close", bool)()
+        if stream_id in self._streams:
+            self._streams.pop(stream_id).close()
 
     def _close(self) -> None:
         engine, self._engine = self._engine, None
         with contextlib.ExitStack() as steps:  # each runs, even if another raises
             if callable(close := getattr(engine, "close", None)):
-                steps.callback(lambda: inspect.iscoroutine(r := close()) and self._complete(r))
+                steps.callback(self._complete, close)
             for stream_id in list(self._streams):
                 steps.callback(self._drop, stream_id)
 
-    def _complete(self, awaitable: Any) -> Any:
+    def _complete(self, method: Callable[[], object]) -> None:
+        if inspect.iscoroutine(result := method()):
+            self._loop.run_until_complete(result)
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
         """Async methods run one at a time too, on a loop that lasts from call to call."""
-        self._loop = self._loop or asyncio.new_event_loop()
-        return self._loop.run_until_complete(awaitable)
+        return asyncio.new_event_loop()
 
 
 def _describe(error: BaseException, doing: str) -> Sequence[Any]:
@@ -101,6 +105,7 @@ def _describe(error: BaseException, doing: str) -> Sequence[Any]:
     echo = isinstance(error, BroadcastError | dist.DistError) or (
         type(error) is RuntimeError and "gloo" in text.rpartition("RuntimeError")[2].lower()
     )
-    summary = traceback.format_exception_only(error)[0].strip()
+    lines = traceback.format_exception_only(error)
+    summary = next(line for line in lines if line[0] != " ").strip()  # past a SyntaxError's place
     frames: Sequence[Any] = dump((summary, text, original, echo))
     return frames

@@ -21,6 +21,7 @@ from ._protocol import BUILD, CLOSE, DROP, PING, Crew, Death, Plan, Request
 TICK_SECONDS = 0.1
 FIRST_NOTICE_SECONDS = 10.0
 
+_LAST_REPLY_SECONDS = 2.0
 _NO_FRAMES = (b"",)
 _logger = logging.getLogger("safeproc")
 
@@ -41,6 +42,7 @@ class Supervisor:
         self._backlog: list[tuple[Call, Request, Sequence[Any]]] | None = None
         self._dropped: collections.deque[tuple[Sequence[int], int]] = collections.deque()
         self._end: SafeprocError | None = None  # what every later call raises
+        self._doomed: Crew | None = None
         self._close_by = NEVER
         self._close_error: BaseException | None = None
         self._pid = os.getpid()
@@ -107,6 +109,18 @@ class Supervisor:
         if self._end is not None:
             raise copy.copy(self._end)
 
+    def request_restart(self) -> None:
+        with self._lock:
+            self.check_open()
+            if self._backlog is None:
+                if not self._restarts_left:
+                    raise SafeprocError(
+                        f"no restart is left of max_restarts={self.plan.max_restarts}"
+                    )
+                self.deaths.append(WorkerDiedError("the ranks were ended by restart()"))
+                self._backlog, self._doomed = [], self.crew
+        self.crew.wake()
+
     def request_close(self, timeout: float) -> None:
         if os.getpid() == self._pid:
             self._close_by = min(self._close_by, time.monotonic() + timeout)
@@ -125,6 +139,10 @@ class Supervisor:
             self._thread.join(1)
         error, self._close_error = self._close_error, None
         return error
+
+    def close_at_exit(self, timeout: float) -> None:
+        if error := self.close(timeout):
+            _logger.error("%s", error)
 
     def _post(self, call: Call, action: int, subject: Any, frames: Sequence[Any]) -> None:
         if self._end is not None or os.getpid() != self._pid:
@@ -201,7 +219,7 @@ class Supervisor:
             self._recipe = ()
 
     def _step(self) -> None:
-        if death := self._next_death():
+        if death := self.deaths[-1] if self._doomed is self.crew else self._next_death():
             self._recover(death)
             return
         self._expire_calls()
@@ -231,6 +249,10 @@ class Supervisor:
                 call.finish(call.echo)
                 continue
             late = call.late_ranks()
+            if any(call is waiting for waiting, _, _ in self._backlog or ()):
+                text = f"{call.label} was not sent: its deadline passed during a restart"
+                call.finish(DeadlineError(text, late))
+                continue
             if unknown := [rank for rank in late if rank not in stacks]:
                 stacks.update(zip(unknown, self.crew.stacks(unknown), strict=True))
             for rank in late:
@@ -301,7 +323,7 @@ class Supervisor:
     def _wind_down(self) -> None:
         """Calls that were sent get their turn first, and then each engine may clean up."""
         closed = SafeprocError("the engines are closed")
-        if self._build is not None:
+        if self._build is not None or self._backlog is not None:
             self._stop_crew(closed, final=True)
             return
         # A rank closes only after it has answered, so a fault is then the clean-up's own.
@@ -314,13 +336,21 @@ class Supervisor:
                 self._send(ping, PING, "", _NO_FRAMES)
         while not all(call.done for call in latest) and time.monotonic() < self._close_by:
             if (death := self._next_death()) and death.rank is not None:
-                self._ledger.finish(latest[death.rank], death)
+                last = latest[death.rank]
+                if death.exitcode == 0:  # its reply may still be on the way
+                    last.echo, last.deadline = death, time.monotonic() + _LAST_REPLY_SECONDS
+                else:
+                    self._ledger.finish(last, death)
             self._expire_calls()
             for rank, ping in enumerate(pings):
                 if latest[rank] is ping and ping.done and ping.error is None:
                     latest[rank] = Call("close", [rank], True, NEVER)
                     latest[rank].with_future()
                     self._send(latest[rank], CLOSE, "", _NO_FRAMES)
+        if busy := [ping.ranks[0] for ping in pings if not ping.done]:
+            _logger.warning(
+                "ranks %s of %s were busy, and end with no clean-up", busy, self.plan.name
+            )
         begun = [call for call in latest if call not in pings]
         self._close_error = next((call.error for call in begun if call.error), None)
         if self._close_error is None and (late := [c.ranks[0] for c in begun if not c.done]):

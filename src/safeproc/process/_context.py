@@ -125,10 +125,23 @@ class _SpawnProcess(_Process):
     _method = "spawn"
 
 
+class _MayFork(str):
+    """Neither equal nor unequal to "fork".
+
+    Where the name equals that, locks cannot be passed to a template's child. Where it is unequal,
+    an executor starts its thread after one worker, and then only that worker would be a fork.
+    """
+
+    __hash__ = str.__hash__
+
+    def __ne__(self, other: object) -> bool:
+        return other != "fork" and super().__ne__(other)
+
+
 class _Context(context.BaseContext):
     def __init__(self, kind: type[_Process]) -> None:
         self.Process = kind
-        self._name = kind._method
+        self._name = _MayFork("auto") if kind is _Process else kind._method
 
 
 _CONTEXTS = dict(

@@ -11,6 +11,8 @@ import functools
 import io
 import pickle
 import sys
+import types
+import warnings
 from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
@@ -52,10 +54,10 @@ def dump_with_main(obj: Any, passed_fds: list[int]) -> tuple[bytes, bytes]:
     reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     # torch's would move a global tensor into shared memory; a fork gives the child its own.
     copying = {kind: f for kind, f in reducers.items() if not kind.__module__.startswith("torch")}
-    definitions = {
+    definitions: dict[str, Any] = {
         name: value
         for name, value in list(_main_globals().items())
-        if type(value).__name__ == "function" or isinstance(value, type)
+        if isinstance(value, type | types.FunctionType | functools._lru_cache_wrapper)
         if value.__module__ == "__main__" and value.__qualname__ == name
     }
     carried = None
@@ -73,7 +75,10 @@ def dump_with_main(obj: Any, passed_fds: list[int]) -> tuple[bytes, bytes]:
 
 
 def load_with_main(carried: bytes, pickled: bytes) -> Any:
-    _main_globals().update(pickle.loads(carried))
+    try:
+        _main_globals().update(pickle.loads(carried))
+    except Exception as error:  # this child may need none of them
+        warnings.warn(f"the script's definitions could not be loaded: {error!r}", stacklevel=1)
     return pickle.loads(pickled)
 
 
