@@ -60,11 +60,10 @@ def reward_of(text):
     return -statistics.mean(map(len, text.split() or [text]))
 
 
-def sync_and_sample(ray, trainer, engines, prompt_ids, seed, step):
-    sent = trainer.send_weights.remote()
-    for received in [engine.submit("receive_weights") for engine in engines]:
-        received.result()
-    ray.get(sent)
+def sync_and_sample(trainer, engines, prompt_ids, seed, step):
+    sent = trainer.send_weights.remote().future()
+    for part in [*(engine.submit("receive_weights") for engine in engines), sent]:
+        part.result()
     futures = [e[0].submit("generate", prompt_ids, seed, n, step) for n, e in enumerate(engines)]
     return [future.result() for future in futures]
 
@@ -76,8 +75,8 @@ def train(ray, trainer, engines, options):
     for step in range(options.steps):
         if step == options.kill_at:
             print("Killing engine 1.", flush=True)
-            os.kill(engines[1].pids[0], signal.SIGKILL)
-        work = ray, trainer, engines, prompt_ids, options.seed, step
+            os.kill(engines[1].pids[0], signal.SIGKILL)  # this Ray has one node
+        work = trainer, engines, prompt_ids, options.seed, step
         try:
             rollouts = sync_and_sample(*work)
         except safeproc.SafeprocError as error:

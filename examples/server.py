@@ -99,7 +99,7 @@ class FrontEnd:
     async def generate(self, http):
         try:
             request = msgspec.json.decode(await http.read(), type=Request)
-        except ValueError as error:
+        except (ValueError, msgspec.DecodeError) as error:
             return web.json_response({"error": str(error)}, status=400)
         prompt_ids = self.tokenizer.encode(request.prompt, verbose=False)
         if len(prompt_ids) + request.max_tokens > self.context_size:
@@ -129,6 +129,9 @@ class FrontEnd:
                     shown = text
             yield {"done": True}
         except safeproc.SafeprocError as error:
+            if not isinstance(error, safeproc.WorkerDiedError):
+                with contextlib.suppress(safeproc.SafeprocError):
+                    self.engines.restart()  # a rank may be stuck in a collective
             yield {"error": str(error).partition("\n")[0]}
 
     async def health(self, http):

@@ -1,3 +1,4 @@
+import enum
 import os
 import signal
 
@@ -60,6 +61,28 @@ def test_a_named_group_joins_a_trainer_to_engines(ray, start_actor, member, runt
             engines.call("run", safeproc.ray.group, "wieghts")
 
 
+def test_a_named_group_leaves_a_plain_actor_as_it_was_and_keeps_types(ray, start_actor):
+    class Kind(enum.Enum):
+        A = 1
+
+    class Plain:
+        def __init__(self):
+            torch.manual_seed(7)
+            torch.set_num_threads(2)
+
+        def look(self):
+            kind = broadcast.broadcast_object(Kind.A, group=safeproc.ray.group("g"))
+            return kind is Kind.A, torch.initial_seed(), torch.get_num_threads()
+
+        def knows(self, kind):
+            return kind is Kind.A
+
+    actors = [start_actor(Plain) for _ in range(2)]
+    assert ray.get(actors[0].knows.remote(safeproc.ray.pack(Kind.A)))
+    connect(actors, name="g")
+    assert ray.get([actor.look.remote() for actor in actors]) == [(True, 7, 2)] * 2
+
+
 def test_an_actor_that_is_dead_or_never_arrives_is_named(ray, start_actor, member):
     alive, dead = start_actor(member), start_actor(member)
     unplaced = start_actor(member, resources={"absent": 1})
@@ -67,7 +90,7 @@ def test_an_actor_that_is_dead_or_never_arrives_is_named(ray, start_actor, membe
     with pytest.raises(safeproc.WorkerDiedError, match=dead._actor_id.hex()) as caught:
         connect([alive, dead])
     assert caught.value.rank == 1
-    connect([alive])
+    connect([alive], timeout=None)
     with pytest.raises(safeproc.DeadlineError, match=unplaced._actor_id.hex()) as caught:
         connect([unplaced, alive], timeout=3)
     assert caught.value.ranks == [0]
@@ -75,7 +98,7 @@ def test_an_actor_that_is_dead_or_never_arrives_is_named(ray, start_actor, membe
 
     for arguments, options, kind, text in [
         ([alive, alive], {}, ValueError, "once"),
-        ([], {}, ValueError, "once"),
+        ([], {}, ValueError, "at least one"),
         ([member], {}, TypeError, "actor handles"),
         ([alive], {"seed": -1}, ValueError, "range"),
         ([alive], {"seed": 1, "name": "second"}, ValueError, "no seed"),

@@ -53,6 +53,7 @@ def test_a_request_that_cannot_be_met_says_what_is_missing(ray, caplog):
         ({"num_cpus": -1}, "num_cpus"),
         ({"num_gpus": "1"}, "num_gpus"),
         ({"start_method": "fork"}, "auto"),
+        ({"device": "gpu"}, "write it as"),
     ],
 )
 def test_wrong_arguments(ray, options, text):

@@ -49,15 +49,24 @@ def test_the_actor_is_bootstrapped_however_its_class_is_written(ray, start_actor
         async def report(self):
             return look()
 
+        async def count(self):
+            yield 0
+
+    class Replica:  # as Ray Serve builds a deployment
+        def report(self):
+            return MixinLast().seen
+
     actors = [
         start_actor(MixinLast, num_cpus=2),
         start_actor(Generated, 3, num_cpus=0.5),
         start_actor(NoInit),
+        start_actor(Replica),
     ]
     reports = ray.get([actor.report.remote() for actor in actors])
-    assert [report[:2] for report in reports] == [(2, 2), (1, 1), (1, 1)]
-    assert len({number for report in reports for number in report[2]}) == 9
+    assert [report[:2] for report in reports] == [(2, 2), (1, 1), (1, 1), (1, 1)]
+    assert len({number for report in reports for number in report[2]}) == 12
     assert ray.get(list(actors[0].count.remote(2))) == [0, 1]
+    assert ray.get(list(actors[2].count.remote())) == [0]
     with pytest.raises(safeproc.SafeprocError, match="no worker"):
         MixinLast()  # outside Ray the class is as it was written
 

@@ -14,8 +14,10 @@ from ..errors import DeadlineError, RemoteError, WorkerDiedError
 from . import _meeting
 from ._extra import import_ray
 from ._meeting import Meeting, Node
+from ._payloads import agree_with_rays_pickler
 from ._resources import bootstrap_actor
 
+_LONGEST = 1e6  # seconds; a store's timeout overflows on much more
 _default_groups: weakref.WeakSet[Any] = weakref.WeakSet()  # made here, so they may be replaced
 
 
@@ -27,7 +29,11 @@ class _Member:
 
 
 def connect(
-    actors: Iterable[Any], seed: int | None = None, *, name: str | None = None, timeout: float = 120
+    actors: Iterable[Any],
+    seed: int | None = None,
+    *,
+    name: str | None = None,
+    timeout: float | None = 120,
 ) -> None:
     """Give the actors ranks, in this order, and a default process group.
 
@@ -39,14 +45,18 @@ def connect(
     from ..process._seeding import checked_seed
 
     members = list(_members(actors))
-    if not members or len({member.identity for member in members}) < len(members):
+    if not members:
+        raise ValueError("connect needs at least one actor")
+    if len({member.identity for member in members}) < len(members):
         raise ValueError(f"give each actor once, not {[member.label for member in members]}")
     if not isinstance(name, str | None):
         raise TypeError(f"a group's name must be a string, not {name!r}")
     if name is not None and seed is not None:
         raise ValueError("a named group leaves the random streams alone, so it takes no seed")
     seed = None if seed is None else checked_seed(seed)
-    deadline = time.monotonic() + seconds_of(timeout)
+    deadline = time.monotonic() + min(
+        seconds_of(_LONGEST if timeout is None else timeout), _LONGEST
+    )
 
     # Nobody waits for anybody until all have shown that they are there.
     callers_node = _meeting.this_node()
@@ -103,7 +113,8 @@ def _arrive(rank: int, name: str | None, callers_node: Node) -> tuple[Node, int]
 
     if name is None and dist.is_initialized() and dist.group.WORLD not in _default_groups:
         raise ValueError("it has a default process group already; pass name= for a second one")
-    if worker._current is None:
+    agree_with_rays_pickler()
+    if name is None and worker._current is None:
         bootstrap_actor()
     # A local engine is no Ray worker, but it is where its owner is.
     node = _meeting.this_node() if import_ray().is_initialized() else callers_node

@@ -19,7 +19,7 @@ from ..process._keeper import is_stopped
 from . import _placement
 from ._extra import import_ray
 from ._meeting import Meeting, this_node
-from ._payloads import from_message, share_rays_reducers, to_message
+from ._payloads import agree_with_rays_pickler, from_message, to_message
 from ._rank import EngineRank, Place
 
 ray = import_ray()
@@ -37,7 +37,7 @@ _on_node = ray.remote(num_cpus=0, max_retries=0)(lambda look, place: look(place)
 
 def crews(plan: Plan, num_cpus: float | None, num_gpus: float | None) -> Callable[[], Crew]:
     needs, session = _placement.needs_of(plan, num_cpus, num_gpus), _session()
-    share_rays_reducers()
+    agree_with_rays_pickler()
     if not _placement.could_ever_fit(needs, plan.world_size):  # unless the cluster grows
         lacking = _placement.shortage(needs, plan.world_size)
         logging.getLogger("safeproc").warning("%s is waiting for Ray: %s", plan.name, lacking)

@@ -8,6 +8,7 @@ import socket
 from typing import Any
 
 from ._extra import import_ray
+from ._resources import assigned_device
 
 _listeners: dict[int, socket.socket] = {}
 _named_groups: dict[str, Any] = {}
@@ -59,7 +60,7 @@ def join(meeting: Meeting, rank: int, node: Node) -> None:
 
     from .. import worker
 
-    me = worker.current_worker()
+    device = worker._current.device if worker._current else assigned_device()
     store = torch._C._distributed_c10d.TCPStore(
         meeting.address,
         meeting.port,
@@ -68,7 +69,7 @@ def join(meeting: Meeting, rank: int, node: Node) -> None:
         wait_for_workers=False,
         master_listen_fd=_listeners.pop(meeting.port).detach() if rank == 0 else None,
     )
-    gpu = torch.cuda.get_device_properties(me.device).uuid if me.device.type == "cuda" else ""
+    gpu = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else ""
     # A barrier too: from here on, a wait has the group's own long timeout.
     store.set(f"member/{rank}", f"{node.id} {gpu}")
     members = [store.get(f"member/{each}").split(b" ") for each in range(meeting.size)]
@@ -81,8 +82,11 @@ def join(meeting: Meeting, rank: int, node: Node) -> None:
             _named_groups[meeting.name] = _second_group(store, rank, meeting.size, own_gpus)
             return
         local_rank, siblings = nodes[:rank].count(nodes[rank]), nodes.count(nodes[rank])
-        me = worker._become(rank, meeting.size, local_rank, me.device, meeting.seed, me.threads)
-        worker._publish(me, siblings)
+        threads = worker.current_worker().threads
+        me = worker._become(rank, meeting.size, local_rank, device, meeting.seed, threads)
+        # Libraries take LOCAL_RANK for the GPU's index, and Ray hides the other ranks' GPUs.
+        index = local_rank if device.index is None else device.index
+        worker._publish(dataclasses.replace(me, local_rank=index), siblings)
         worker._join_group(me, None if own_gpus else "gloo", store=store)
 
 

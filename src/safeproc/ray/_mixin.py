@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,17 +28,25 @@ class SafeActorMixin:
         for name in dir(cls):
             method = inspect.getattr_static(cls, name)
             special = name.startswith("__") and name not in ("__call__", "__ray_call__")
-            if name == "__init__" or (_runs_in_any_thread(method) and not special):
+            if name == "__init__" or (inspect.isfunction(method) and not special):
                 setattr(cls, name, _entering(method))
 
-
-def _runs_in_any_thread(method: Any) -> bool:
-    """Async methods share the thread of `__init__`."""
-    is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
-    return inspect.isfunction(method) and not is_async
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """For a class that another actor builds, as Ray Serve's replicas do."""
+        ray = sys.modules.get("ray")
+        if (
+            ray
+            and ray.is_initialized()
+            and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+        ):
+            _enter()
+        new = super().__new__
+        return new(cls) if new is object.__new__ else new(cls, *args, **kwargs)
 
 
 def _entering(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Ray looks at what kind of function a method is, so each kind has its wrapper."""
+
     def plain(*args: Any, **kwargs: Any) -> Any:
         _enter()
         return method(*args, **kwargs)
@@ -44,9 +54,22 @@ def _entering(method: Callable[..., Any]) -> Callable[..., Any]:
     def generator(*args: Any, **kwargs: Any) -> Any:
         return (yield from plain(*args, **kwargs))
 
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await plain(*args, **kwargs)
+
+    async def async_generator(*args: Any, **kwargs: Any) -> Any:
+        async with contextlib.aclosing(plain(*args, **kwargs)) as items:
+            async for item in items:
+                yield item
+
     if method is object.__init__:
         return lambda self: _enter()
-    return functools.wraps(method)(generator if inspect.isgeneratorfunction(method) else plain)
+    wrappers: dict[Any, Callable[..., Any]] = {
+        inspect.isgeneratorfunction: generator,
+        inspect.iscoroutinefunction: coroutine,
+        inspect.isasyncgenfunction: async_generator,
+    }
+    return functools.wraps(method)(next((w for fits, w in wrappers.items() if fits(method)), plain))
 
 
 def _enter() -> None:

@@ -23,7 +23,14 @@ class _Packed:
         from .. import codec
 
         # Ray stores such buffers without a copy of its own, and decode copies them out.
-        return codec.decode, ([pickle.PickleBuffer(frame) for frame in codec.encode(self.value)],)
+        return _unpack, ([pickle.PickleBuffer(frame) for frame in codec.encode(self.value)],)
+
+
+def _unpack(frames: Sequence[Any]) -> Any:
+    from .. import codec
+
+    agree_with_rays_pickler()
+    return codec.decode(frames)
 
 
 def pack(obj: Any) -> Any:
@@ -31,14 +38,22 @@ def pack(obj: Any) -> Any:
 
     So every dtype arrives, and a write to what arrived never changes the object store.
     """
-    share_rays_reducers()
+    agree_with_rays_pickler()
     return _Packed(obj)
 
 
 @functools.cache
-def share_rays_reducers() -> None:
-    """Only Ray's own pickler knows how to send references and actor handles."""
+def agree_with_rays_pickler() -> None:
+    import cloudpickle.cloudpickle as ours
+
     ray = import_ray()
+    # Ray has its own copy of cloudpickle. A class that came by both must still be one class.
+    for name in ("_DYNAMIC_CLASS_TRACKER_BY_CLASS", "_DYNAMIC_CLASS_TRACKER_BY_ID"):
+        table = getattr(ray.cloudpickle.cloudpickle, name)
+        for key, value in list(getattr(ours, name).items()):
+            table.setdefault(key, value)
+        setattr(ours, name, table)
+    # Only Ray knows how to send references and actor handles.
     for kind in (ray.ObjectRef, ray.actor.ActorHandle):
         copyreg.pickle(kind, lambda obj: ray.cloudpickle.CloudPickler.dispatch[type(obj)](obj))
 

@@ -6,7 +6,7 @@ import math
 import numbers
 
 from ..engine._protocol import Plan
-from ..tensors._devices import accelerator_type
+from ..tensors._devices import accelerator_type, kind_of
 from ._extra import import_ray
 
 
@@ -16,12 +16,12 @@ def needs_of(plan: Plan, num_cpus: float | None, num_gpus: float | None) -> dict
     for name, amount in (("num_cpus", num_cpus), ("num_gpus", num_gpus)):
         if amount is not None and not (isinstance(amount, numbers.Real) and 0 <= amount < math.inf):
             raise ValueError(f"{name} must be a number from 0 up, not {amount!r}")
+    kinds = {None if device is None else kind_of(device) for device in plan.devices}
     if not ray.is_initialized():
         ray.init()  # as any other call to Ray would
     if num_gpus is None:
-        kinds = {str(device).strip().lower() for device in plan.devices}
         enough = accelerator_type() and ray.cluster_resources().get("GPU", 0) >= plan.world_size
-        num_gpus = bool(enough if kinds == {"none"} else kinds - {"none", "cpu", "meta"})
+        num_gpus = bool(enough if kinds == {None} else kinds - {None, "cpu", "meta"})
     amounts = {"CPU": (plan.threads or 1) if num_cpus is None else num_cpus, "GPU": num_gpus}
     # A placement group refuses an empty bundle.
     return {kind: float(n) for kind, n in amounts.items() if n} or {"memory": 1.0}

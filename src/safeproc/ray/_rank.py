@@ -17,7 +17,7 @@ from . import _meeting
 from ._extra import import_ray
 from ._hook import prepare_process
 from ._meeting import Meeting, Node
-from ._payloads import from_message, share_rays_reducers, to_message
+from ._payloads import agree_with_rays_pickler, from_message, to_message
 from ._resources import bootstrap_actor
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class EngineRank:
     def __init__(self, name: str, rank: int, log_levels: dict[str, int]) -> None:
         self._name, self._rank, self._last_id = name, rank, -1
         prepare_process()
-        share_rays_reducers()
+        agree_with_rays_pickler()
         logging.basicConfig()  # to stderr, which Ray passes on to the driver
         for logger, level in log_levels.items():
             logging.getLogger(logger).setLevel(level)

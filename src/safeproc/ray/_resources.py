@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from ._extra import import_ray
 from ._hook import prepare_process
+from ._payloads import agree_with_rays_pickler
 
 if TYPE_CHECKING:
+    import torch
+
     from ..worker import Worker
 
 # Ray names a GPU by its entry in the first of these that is set.
@@ -29,20 +32,27 @@ def local_index(assigned: str | int, environ: Mapping[str, str]) -> int:
     return visible.index(name)
 
 
-def bootstrap_actor(device: Any = None, threads: int | None = None) -> Worker:
-    """Become a lone worker. An accelerator with no index means the one that Ray assigned."""
+def assigned_device(device: Any = None) -> torch.device:
+    """An accelerator with no index means the one that Ray assigned."""
     from .. import worker
-    from ..process._seeding import seed_globals
     from ..tensors._devices import accelerator_type
 
-    prepare_process()
     context = import_ray().get_runtime_context()
     indices = [local_index(gpu, os.environ) for gpu in context.get_accelerator_ids()["GPU"]]
     if device is None:
         device = (indices and accelerator_type()) or "cpu"
+    return worker._pick_device(device, min(indices, default=0), 1)
+
+
+def bootstrap_actor(device: Any = None, threads: int | None = None) -> Worker:
+    """Become a lone worker."""
+    from .. import worker
+    from ..process._seeding import seed_globals
+
+    prepare_process()
+    agree_with_rays_pickler()
     if threads is None:  # Ray sets this variable from the CPUs, unless the user has set it
         threads = worker._variable("threads", 1)
     # A seed in a module that all actors import would give them one stream.
     seed_globals(os.urandom(64))
-    own_device = worker._pick_device(device, min(indices, default=0), 1)
-    return worker._become(0, 1, 0, own_device, None, max(threads, 1))
+    return worker._become(0, 1, 0, assigned_device(device), None, max(threads, 1))

@@ -19,16 +19,7 @@ def resolve_device(device: Device) -> torch.device:
     An int is an index on this build's accelerator. No index means the current device, and asking
     for that starts the backend, as it does in torch. Nothing else here starts it.
     """
-    index: int | None
-    if isinstance(device, torch.device):
-        kind, index = device.type, device.index
-    elif isinstance(device, str):
-        kind, index = _parse(device)
-    elif isinstance(device, numbers.Integral) and not isinstance(device, bool):
-        kind, index = "", int(device)
-    else:
-        raise _refusal(device, f"give a str, an int or a torch.device, not {type(device).__name__}")
-
+    kind, index = _split(device)
     if kind in ("cpu", "meta"):
         if index:
             raise _refusal(device, "the index is out of range")
@@ -43,6 +34,25 @@ def resolve_device(device: Device) -> torch.device:
     if not 0 <= index < count:
         raise _refusal(device, "the index is out of range")
     return torch.device(kind, index)
+
+
+def kind_of(device: Device) -> str:
+    """The type of a device that may be on another machine, or "" for the accelerator there."""
+    kind = _split(device)[0]
+    try:
+        return kind and torch.device(kind).type
+    except RuntimeError:
+        raise _refusal(device, 'write it as "cpu", "cuda" or "cuda:1"') from None
+
+
+def _split(device: Device) -> tuple[str, int | None]:
+    if isinstance(device, torch.device):
+        return device.type, device.index
+    if isinstance(device, str):
+        return _parse(device)
+    if isinstance(device, numbers.Integral) and not isinstance(device, bool):
+        return "", int(device)
+    raise _refusal(device, f"give a str, an int or a torch.device, not {type(device).__name__}")
 
 
 @functools.lru_cache(maxsize=256)
