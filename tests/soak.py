@@ -19,6 +19,7 @@ import torch
 
 import safeproc
 from safeproc import broadcast
+from safeproc.process import _template
 
 from harness import is_gone, wait_until
 from leaks import holdings, leaked_since, warm_up
@@ -32,10 +33,10 @@ def step_begins():
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
 
 
-def footprint():
+def footprint(pid=None):
     """Descriptors, threads, and private bytes."""
     gc.collect()
-    me = psutil.Process()
+    me = psutil.Process(pid)
     memory = me.memory_info()
     return me.num_fds(), me.num_threads(), memory.rss - memory.shared
 
@@ -51,14 +52,15 @@ def assert_flat(who, early, late):
 
 def repeat(count, step):
     """Nothing may be left after any step."""
-    before = holdings()
+    before, lasting = holdings(), {"owner": None, "template": _template._template.pid}
     for number in range(count):
         step_begins()
         what = step()
         assert not (leaked := leaked_since(before)), (number, what, leaked)
         if number == count // 5:
-            early = footprint()
-    assert_flat("owner", early, footprint())
+            early = {who: footprint(pid) for who, pid in lasting.items()}
+    for who, pid in lasting.items():
+        assert_flat(who, early[who], footprint(pid))
 
 
 def cycles(chance, count):
@@ -189,8 +191,8 @@ def faults(chance, count):
         kind = chance.choice([*outcomes, "kill the owner"])
         phase = chance.choice(["start-up", "call", "stream", "broadcast"])
         method, delay = chance.choice(["fork", "template"]), chance.uniform(0, 0.06)
-        seen[kind] += 1
         if kind == "kill the owner":
+            seen[kind] += 1
             kill_an_owner(phase, method, delay)
             return kind, phase, method
         (number, expected), pick, over = outcomes[kind], chance.randrange(2), threading.Event()
@@ -200,17 +202,25 @@ def faults(chance, count):
                 signal.pthread_kill(threading.main_thread().ident, number)
             elif ranks := wait_until(lambda: over.is_set() or ranks_under(None), 60):
                 with contextlib.suppress(psutil.Error):
-                    over.is_set() or ranks[pick % len(ranks)].send_signal(number)
+                    if not over.is_set():
+                        ranks[pick % len(ranks)].send_signal(number)
+                        struck.append(ranks[pick % len(ranks)].pid)
 
-        timer = threading.Timer(delay, strike)
-        with contextlib.suppress(expected):
+        timer, struck, text = threading.Timer(delay, strike), [], ""
+        try:
             work_for_ever(phase, method, timer.start, 0.4 if kind == "stop" else None)
+        except expected as error:
+            text = str(error)
         over.set()
         timer.join()
+        # On a busy machine a deadline can pass before the stop, and then that is no fault.
+        seen[kind] += kind == "interrupt" or any(f"(pid {pid})" in text for pid in struck)
+        assert kind != "kill" or f"(pid {struck[0]})" in text, text
         return kind, phase, method
 
     repeat(count, fault)
-    print(f"  {dict(seen)}")
+    print(f"  faults that struck and were named: {dict(seen)}")
+    assert seen.total() >= 0.9 * count
 
 
 PARTS = {"cycles": (cycles, 1000), "broadcasts": (broadcasts, 1_000_000), "faults": (faults, 500)}

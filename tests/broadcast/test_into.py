@@ -5,6 +5,7 @@ import pytest
 import torch
 from broadcast.routes import SIZES, filled, is_filled, run_cases, shared_bytes
 from codec.kinds import UNQUANTIZED, Wrapper, all_bytes, assert_same, ramp
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from safeproc import BroadcastError
 
@@ -66,6 +67,34 @@ def weights_that_are_tied_only_at_the_source(on):
     assert_same(on.into(tree), [ramp(3), ramp(3)])
 
 
+def weights_that_are_tied_only_at_a_receiver(on):
+    tree = [torch.zeros(3)] * 2 if on.rank == 1 else [ramp(3), ramp(3) + 1]
+    with pytest.raises(BroadcastError, match="0 and 1 differ here, but a receiver has them tied"):
+        on.into(tree)
+    assert on.rank != 1 or not tree[0].any()
+    assert_same(on.into(tree if on.rank else [ramp(3), ramp(3)])[1], ramp(3))
+
+
+def buckets_bound_what_is_staged(on):
+    tensor = filled(on.rank, 6 << 20).view(2, 1024, -1).mT
+    largest = 0
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            nonlocal largest
+            made = function(*args, **kwargs or {})
+            if (
+                isinstance(made, torch.Tensor)
+                and made.untyped_storage() is not tensor.untyped_storage()
+            ):
+                largest = max(largest, made.untyped_storage().nbytes())
+            return made
+
+    with Watch():
+        on.into(tensor, bucket_bytes=1 << 20)
+    assert not tensor.any() and 0 < largest < 3 << 20
+
+
 def inference_tensors(on):
     with torch.inference_mode():
         tree = [filled(on.rank, 4), filled(on.rank, 8)[::2], filled(on.rank, 4)]
@@ -86,11 +115,13 @@ def nothing_is_written_unless_all_ranks_match(on):
         def get_extra_state(self):
             return torch.zeros(4)
 
+    (freed := torch.zeros(4)).untyped_storage().resize_(0)
     for text, second in [
         (r"b is torch.float32 \[2, 2\], but torch.float32 \[4\]", {"b": torch.zeros(2, 2)}),
         ("b is torch.int32", {"b": torch.zeros(4, dtype=torch.int32)}),
         ("b is missing.*c is torch.float32", {"c": torch.zeros(4)}),
         ("b is a ndarray", {"b": np.zeros(4)}),
+        ("b has no memory", {"b": freed}),
         ("b is expanded", {"b": torch.zeros(1).expand(4)}),
         ("b is not a dense tensor", {"b": torch.zeros(4, device="meta")}),
         ("b is not a dense tensor", {"b": Wrapper(torch.zeros(4))}),
@@ -117,6 +148,8 @@ def test_broadcast_into(route):
         views_on_either_side,
         large_tensors,
         weights_that_are_tied_only_at_the_source,
+        weights_that_are_tied_only_at_a_receiver,
+        buckets_bound_what_is_staged,
         inference_tensors,
         autograd_sees_the_write,
     ]

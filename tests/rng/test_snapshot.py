@@ -71,6 +71,10 @@ def test_the_stored_sample_reaches_a_device(fake_cuda):
         ({"numpy": {}}, "damaged"),
         ({"random": (3, (1, 2), None)}, "damaged"),
         ({"accelerator": {"kind": "cuda", "current": 1, "states": [], "used": []}}, "damaged"),
+        (
+            {"accelerator": {"kind": "cuda", "current": 0, "states": [torch.ones(3)], "used": []}},
+            "damaged",
+        ),
     ],
 )
 def test_a_bad_snapshot_changes_nothing(change, text, draw_all):

@@ -195,3 +195,10 @@ def test_dtype_converts_numbers_and_reads_bytes():
 def test_refusals_name_the_cause(data, dtype, error, text):
     with pytest.raises(error, match=text):
         as_tensor(data, dtype)
+
+
+def test_integers_in_tensors_do_not_wrap():
+    assert as_tensor(torch.tensor([255]), torch.uint8).tolist() == [255]
+    for data in (torch.tensor([300]), [torch.tensor(-1)]):
+        with pytest.raises(ValueError):
+            as_tensor(data, torch.uint8)

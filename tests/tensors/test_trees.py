@@ -3,8 +3,10 @@ import collections
 import collections.abc
 import dataclasses
 import enum
+import gc
 import types
 import typing
+import weakref
 
 import msgspec
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from safeproc.codec import encode
 from safeproc.tensors import cast_floating, map_tensors, to_numpy
 
 
@@ -237,3 +240,25 @@ def test_refusals_name_the_cause(tree, dtype, error, text):
 def test_swapped_arguments_are_refused():
     with pytest.raises(TypeError, match="function first"):
         map_tensors([torch.ones(1)], torch.neg)
+
+
+def test_exclude_matches_a_part_of_a_dotted_key():
+    state = dict.fromkeys(["l.0.scale", "l.0.scaled"], torch.ones(1))
+    cast = cast_floating(state, torch.bfloat16, exclude=["scale"])
+    assert [tensor.dtype for tensor in cast.values()] == [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda tree: cast_floating(tree, "bfloat16"), lambda tree: encode(tree, allow_pickle=False)],
+)
+def test_no_tensor_waits_for_the_garbage_collector(use):
+    tensor = torch.ones(4)
+    storage = weakref.ref(tensor.untyped_storage())
+    gc.disable()
+    try:
+        use({"a": [tensor]})
+        del tensor
+        assert storage() is None
+    finally:
+        gc.enable()

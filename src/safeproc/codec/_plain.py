@@ -98,10 +98,13 @@ def dump_plain(obj: Any) -> Frames:
             what = f"this {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
             raise TypeError(f"{what} is not plain data, so it needs allow_pickle=True")
 
-    walk(obj, 0)
+    try:
+        walk(obj, 0)
+    finally:  # `walk` is in a cycle with itself, and would keep every tensor until a gc
+        result, frames, owners = frames, Frames(), []
     parts = "".join(letters).encode(), msgspec.msgpack.encode(scalars)
-    frames[0] = b"".join([_LENGTHS.pack(*map(len, parts)), *parts, *blobs])
-    return frames
+    result[0] = b"".join([_LENGTHS.pack(*map(len, parts)), *parts, *blobs])
+    return result
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

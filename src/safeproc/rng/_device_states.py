@@ -35,6 +35,8 @@ def checked_devices(kind: str, current: int, states: list[Any], used: list[int])
     """A private copy of what `save_devices` gave, with its tensors on the CPU."""
     if not {current, *used} <= set(range(len(states))):
         raise ValueError("a device has no state")
+    if any(state.dtype != torch.uint8 or state.shape != states[0].shape for state in states):
+        raise ValueError("a device's state is not its bytes")
     states = [state.to("cpu", copy=True) for state in states]
     return {"kind": kind, "current": current, "states": states, "used": list(used)}
 

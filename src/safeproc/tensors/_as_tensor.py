@@ -15,6 +15,7 @@ from safeproc.tensors._devices import Device, resolve_device
 from safeproc.tensors._dtypes import Dtype, resolve_dtype
 
 _DLPACK_CPU = 1
+_INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 def as_tensor(data: Any, dtype: Dtype | None = None, device: Device | None = None) -> torch.Tensor:
@@ -27,10 +28,12 @@ def as_tensor(data: Any, dtype: Dtype | None = None, device: Device | None = Non
     device = None if device is None else resolve_device(device)
     if isinstance(data, torch.Tensor):
         dense = data.layout == torch.strided and not data.is_nested
+        if dtype in _INTEGERS and data.dtype in _INTEGERS - {dtype} and dense and data.is_cpu:
+            return from_array(data.numpy(), dtype, device)  # which refuses what does not fit
         frozen = data.is_inference() and not torch.is_inference_mode_enabled()
         return data.to(device, dtype, copy=frozen or (dense and repeats(data.shape, data.stride())))
     if hasattr(data, "__dlpack__") and not _numpy_can_read(data):
-        return from_dlpack(data).to(device, dtype, copy=True)  # its owner may be immutable
+        return as_tensor(from_dlpack(data).clone(), dtype, device)  # its owner may be immutable
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         raise ValueError("a tensor has no mask: pass data.filled(value)")
     if isinstance(data, np.ndarray) and data.dtype == object:

@@ -19,7 +19,7 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with `fn(tensor)` for each tensor. Every container keeps its type.
 
-    A tensor that occurs twice is mapped once, so tied weights stay tied.
+    A tensor that occurs twice is mapped once.
     """
     if not callable(fn):
         raise TypeError(f"map_tensors takes the function first, and got {type(fn).__name__}")
@@ -62,6 +62,10 @@ def _walk(tree: Any, fn: Callable[[torch.Tensor, bool], Any], exclude: frozenset
         raise TypeError(f"a {type(tree).__name__} cannot be rebuilt: pass a list or a dict")
     done: dict[tuple[int, bool], tuple[Any, Any]] = {}  # holds each node, so that no id is reused
 
+    def is_named(key: Any) -> bool:
+        dotted = isinstance(key, str) and "." in key  # as in a state dict
+        return key in exclude or (dotted and not exclude.isdisjoint(key.split(".")))
+
     def visit(node: Any, excluded: bool) -> Any:
         if type(node) in _ATOMS:
             return node
@@ -77,7 +81,10 @@ def _walk(tree: Any, fn: Callable[[torch.Tensor, bool], Any], exclude: frozenset
             if is_tensor:
                 keep(fn(node, excluded))
             else:
-                rebuild(node, lambda key, child: visit(child, excluded or key in exclude), keep)
+                rebuild(node, lambda key, child: visit(child, excluded or is_named(key)), keep)
         return done[mark][1]
 
-    return visit(tree, False)
+    try:
+        return visit(tree, False)
+    finally:
+        done.clear()  # `visit` is in a cycle with itself, and would keep every tensor until a gc
