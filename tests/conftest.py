@@ -51,7 +51,11 @@ def ray_installed():
 @pytest.fixture(scope="session")
 def ray_cluster(ray_installed):
     """One node with made-up CPUs and GPUs, and no setup hook."""
-    with mock.patch.dict(os.environ, script_env()), local_ray(num_cpus=8, num_gpus=2) as ray:
+    with (
+        mock.patch.dict(os.environ, script_env()),
+        mock.patch("safeproc.ray._placement.accelerator_type", str),  # so none is taken unasked
+        local_ray(num_cpus=8, num_gpus=2) as ray,
+    ):
         yield ray
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def run_command(command, *, timeout=100, check=True, **options):
     with started(command, **options) as process:
         out, err = process.communicate(timeout=timeout)
     assert not check or process.returncode == 0, f"exit {process.returncode}\n{out}\n{err}"
+    out = re.sub(r".*\[Gloo\] Rank .*\n", "", out)  # torch 2.8 announces each group
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 

@@ -134,7 +134,8 @@ def test_ctrl_c_gives_one_keyboard_interrupt(phase):
             engines.call("run", stay, "call")
     """
     with started(python(script)) as owner:
-        assert all("there" in owner.stdout.readline() for _ in range(2))
+        arrivals = (line for line in owner.stdout if "there" in line)
+        assert next(arrivals) != next(arrivals)
         family = psutil.Process(owner.pid).children(recursive=True)
         os.killpg(owner.pid, signal.SIGINT)  # as a terminal does
         errors = owner.communicate(timeout=60)[1]

@@ -134,6 +134,22 @@ def test_the_method_is_checked():
         safeproc.get_context("forkserver")
 
 
+@pytest.mark.parametrize("method", ["fork", "template"])
+def test_what_a_child_puts_in_a_queue_last_arrives(method):
+    script = f"""
+        import time, safeproc
+        class Slow:
+            def __reduce__(self):
+                time.sleep(0.2)
+                return int, (7,)
+        context = safeproc.get_context({method!r})
+        queue = context.Queue()
+        context.Process(target=lambda: queue.put(Slow())).start()
+        print(queue.get(timeout=60))
+    """
+    assert run_script(script) == "7\n"
+
+
 def test_all_workers_of_an_executor_start_the_same_way():
     script = """
         import concurrent.futures, os, threading, time, safeproc

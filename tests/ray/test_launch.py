@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import types
 
 import pytest
 import torch
 
 import safeproc
+from safeproc.ray import _placement
 
 from harness import is_gone, python, run_command, started, wait_until
 from probes import Probe, wait_for_file
@@ -40,6 +42,22 @@ def test_ranks_get_their_resources_and_share_one_stored_argument(ray, tmp_path):
     wait_until(lambda: ray.available_resources().get("GPU") == 2)
 
 
+@pytest.mark.parametrize(
+    ("build", "devices", "gpus"),
+    [
+        ("cuda", [None] * 2, 1),
+        ("cuda", [None] * 3, 0),
+        ("cuda", ["CPU:0"], 0),
+        ("", [None], 0),
+        ("", ["cuda"], 1),
+    ],
+)
+def test_when_ranks_reserve_a_gpu(ray, monkeypatch, build, devices, gpus):
+    monkeypatch.setattr(_placement, "accelerator_type", lambda: build)
+    plan = types.SimpleNamespace(devices=devices, world_size=len(devices), threads=None)
+    assert _placement.needs_of(plan, None, None).get("GPU", 0) == gpus
+
+
 def test_a_request_that_cannot_be_met_says_what_is_missing(ray, caplog):
     lacking = re.escape("3 x 1 GPU are needed, and the cluster has 2")
     with pytest.raises(safeproc.DeadlineError, match=lacking):
@@ -65,7 +83,7 @@ def test_output_has_its_rank_and_the_drivers_death_frees_everything(ray):
     script = f"""
         import logging, time, ray, safeproc, probes
         ray.init(address={ray.get_runtime_context().gcs_address!r})
-        engines = safeproc.launch(probes.Probe, runtime="ray")
+        engines = safeproc.launch(probes.Probe, runtime="ray", device="cpu")
         engines.call("run", lambda: print("hello", flush=True))
         time.sleep(600)
     """

@@ -78,13 +78,13 @@ def test_each_actor_picks_its_own_gpu(ray, start_actor, leave_visible):
     class Actor:
         def chosen(self):
             from safeproc import worker
-            from safeproc.ray._resources import bootstrap_actor
+            from safeproc.ray._resources import assigned_device
 
             picked = []
             worker._pick_device = lambda device, index, _: (
                 picked.append(index) or torch.device("cpu")
             )
-            bootstrap_actor()
+            assigned_device()
             visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
             return len(visible), visible[picked[0]]
 

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +18,9 @@ def test_control_plain_ray_loses_fp8_and_lets_a_write_reach_the_store(ray):
     with pytest.raises(ray.exceptions.RaySystemError):
         ray.get(ray.put(fp8(4)))
     stored = ray.put(np.zeros(1 << 20))
-    torch.from_dlpack(ray.get(stored))[0] = 5
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # once in a process, torch says that it is read-only
+        torch.from_numpy(ray.get(stored))[0] = 5
     assert ray.get(stored)[0] == 5
 
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ class LocalCrew:
     def __init__(self, plan: Plan, method: str, recipe: Any = None) -> None:
         self._children: list[Child] = []
         self._stack_files: list[StackFile] = []
+        self._closing = threading.RLock()  # any thread may ask for stacks meanwhile
         self._arenas: list[ArenaReader] = []
         self._decode = msgspec.msgpack.Decoder(Reply).decode
         self._encode = msgspec.msgpack.Encoder().encode
@@ -143,15 +145,20 @@ class LocalCrew:
             self._waker.send(b".")
 
     def stacks(self, ranks: Sequence[int]) -> list[str]:
-        children, files = self._children, self._stack_files
-        asked = [files[rank].ask(children[rank].pid, children[rank].signal) for rank in ranks]
-        return [collect() for collect in asked]
+        with self._closing:
+            children, files = self._children, self._stack_files
+            if not files:
+                return ["(no stack: the process is gone)"] * len(ranks)
+            asked = [files[rank].ask(children[rank].pid, children[rank].signal) for rank in ranks]
+            return [collect() for collect in asked]
 
     def is_stopped(self, rank: int) -> bool:
         pid = self._children[rank].pid
         return pid is not None and is_stopped(pid)
 
     def close(self, patience: float) -> None:
+        with self._closing:
+            self._stack_files = []
         with self._resources, contextlib.ExitStack() as ends:
             for child in self._children:
                 ends.callback(child.close)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import sys
 from collections.abc import Sequence
 
 from ..errors import UnsafeForkError
@@ -57,6 +58,8 @@ def _start_forked(main: Main, fds: Sequence[int]) -> Child:
 
     def become_child() -> int | None:
         atexit._clear()  # those are the owner's to run
+        if util := sys.modules.get("multiprocessing.util"):
+            atexit.register(util._exit_function)  # the child's own queues must be flushed
         ours.close()
         guard.__exit__(None, None, None)
         signal.set_wakeup_fd(-1)  # or our signals would wake the owner's event loop

@@ -52,7 +52,9 @@ def _carrier(size: int) -> np.dtype[Any]:
 def _with_twin(array: Array) -> tuple[Array, torch.dtype]:
     """The array and torch's dtype of the same name. What torch cannot compute with is widened."""
     twin = vars(torch).get(array.dtype.name)
-    if isinstance(twin, torch.dtype) and (twin.is_floating_point or array.dtype.kind in "biuc"):
+    if isinstance(twin, torch.dtype) and (
+        twin.is_floating_point or twin.is_complex or array.dtype.kind in "biu"
+    ):
         return array, twin
     if array.dtype.type.__module__.startswith("ml_dtypes"):
         wide = next(wide for wide in _EXACT_WIDENINGS if np.can_cast(array.dtype, wide))
