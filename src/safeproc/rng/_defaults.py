@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from safeproc.tensors._devices import Device, resolve_device
+from ..tensors._devices import Device, resolve_device
 
 
 def default_generator(device: Device) -> torch.Generator:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from safeproc.process._seeding import accelerator_module, seed_accelerators
-from safeproc.rng._defaults import default_generator, is_capturing
-from safeproc.tensors._devices import accelerator_type, resolve_device
+from ..process._seeding import accelerator_module, seed_accelerators
+from ..tensors._devices import accelerator_type, resolve_device
+from ._defaults import default_generator, is_capturing
 
 Saved = dict[str, Any]
 

@@ -10,8 +10,8 @@ from typing import SupportsIndex
 
 import torch
 
-from safeproc.rng._defaults import default_generator, device_of, generator_device, is_capturing
-from safeproc.tensors._devices import Device
+from ..tensors._devices import Device
+from ._defaults import default_generator, device_of, generator_device, is_capturing
 
 _CPU, _Generator = torch.device("cpu"), torch.Generator
 _lock = threading.Lock()

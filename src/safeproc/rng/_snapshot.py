@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from safeproc.rng._device_states import checked_devices, restore_devices, save_devices
+from ._device_states import checked_devices, restore_devices, save_devices
 
 _VERSION = 1
 

@@ -9,9 +9,9 @@ from typing import Any, SupportsIndex
 import numpy.random  # noqa: F401  seed_globals seeds only what is loaded
 import torch
 
-from safeproc.process._seeding import checked_seed, seed_generator, seed_globals
-from safeproc.rng._defaults import generator_device
-from safeproc.tensors._devices import Device
+from ..process._seeding import checked_seed, seed_generator, seed_globals
+from ..tensors._devices import Device
+from ._defaults import generator_device
 
 KeyPart = SupportsIndex | str | bytes | tuple[Any, ...] | list[Any]
 

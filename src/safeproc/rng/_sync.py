@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safeproc.errors import BroadcastError, DeadlineError, SafeprocError
-from safeproc.rng._defaults import device_of, is_capturing
-from safeproc.tensors._devices import resolve_device
+from ..errors import BroadcastError, DeadlineError, SafeprocError
+from ..tensors._devices import resolve_device
+from ._defaults import device_of, is_capturing
 
 
 class OutOfSyncError(SafeprocError, AssertionError):

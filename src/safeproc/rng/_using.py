@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from safeproc.rng._defaults import default_generator, device_of, is_capturing
+from ._defaults import default_generator, device_of, is_capturing
 
 
 class _Loan:

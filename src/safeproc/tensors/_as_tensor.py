@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from safeproc.tensors._arrays import Array, from_array, from_bytes, repeats
-from safeproc.tensors._devices import Device, resolve_device
-from safeproc.tensors._dtypes import Dtype, resolve_dtype
+from ._arrays import Array, from_array, from_bytes, repeats
+from ._devices import Device, resolve_device
+from ._dtypes import Dtype, resolve_dtype
 
 _DLPACK_CPU = 1
 _INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}

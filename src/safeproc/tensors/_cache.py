@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from safeproc.tensors import _nvfp4
-from safeproc.tensors._as_tensor import as_tensor
-from safeproc.tensors._dtypes import Dtype, resolve_dtype
-from safeproc.tensors._formats import Scale, checked_scale, decode, encode, spread
-from safeproc.tensors._fp4 import FP4
-from safeproc.tensors._indexing import leaves_last_axis, put
+from . import _nvfp4
+from ._as_tensor import as_tensor
+from ._dtypes import Dtype, resolve_dtype
+from ._formats import Scale, checked_scale, decode, encode, spread
+from ._fp4 import FP4
+from ._indexing import leaves_last_axis, put
 
 
 def write_cache(

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from safeproc.tensors import _fp4
-from safeproc.tensors._as_tensor import as_tensor
-from safeproc.tensors._dtypes import is_quantised
+from . import _fp4
+from ._as_tensor import as_tensor
+from ._dtypes import is_quantised
 
 Scale = float | torch.Tensor
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from safeproc.tensors._formats import Scale, divide, encode, spread
-from safeproc.tensors._fp4 import FP4, FP4_MAX, pack
-from safeproc.tensors._indexing import leaves_last_axis, put
+from ._formats import Scale, divide, encode, spread
+from ._fp4 import FP4, FP4_MAX, pack
+from ._indexing import leaves_last_axis, put
 
 
 def write(

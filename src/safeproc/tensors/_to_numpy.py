@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from safeproc.tensors import _fp4
-from safeproc.tensors._arrays import Array
+from . import _fp4
+from ._arrays import Array
 
 _NUMPY_NAMES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 

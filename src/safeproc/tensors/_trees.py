@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from safeproc.tensors._containers import is_container, rebuild
-from safeproc.tensors._devices import Device, resolve_device
-from safeproc.tensors._dtypes import Dtype, is_quantised, resolve_dtype
+from ._containers import is_container, rebuild
+from ._devices import Device, resolve_device
+from ._dtypes import Dtype, is_quantised, resolve_dtype
 
 Tree = TypeVar("Tree")
 
