@@ -13,7 +13,7 @@ import threading
 from typing import Any
 
 from ._layout import unpack, unpack_copy
-from ._mapping import PAGE, Mapping, Span, libc, map_range, range_lock
+from ._mapping import PAGE, Mapping, Span, finalizer, libc, map_range, range_lock
 
 MAX_LEASES = 1024  # beyond that results are copied: the kernel limits a process's mappings
 
@@ -48,7 +48,7 @@ class ArenaReader:
             if (copies := self._to_copy.pop(size, 0)) > 1:
                 self._to_copy[size] = copies - 1
         lease: Span = Span.from_address(window[1].address)
-        lease.when_gone(self._release, offset, window)
+        lease.when_gone = finalizer(self._release, offset, window)
         _leased[self, offset] = size
         block = lease.view(size - PAGE)
         return unpack_copy(block) if copies or len(_leased) > MAX_LEASES else unpack(block)

@@ -8,12 +8,13 @@ from __future__ import annotations
 import _thread
 import ctypes
 import functools
+import itertools
 import mmap
 import os
 import signal
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 PAGE = mmap.PAGESIZE
@@ -35,23 +36,29 @@ def libc() -> ctypes.CDLL:
 class Span(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
     """Memory at an address. Views of it, and tensors over those, keep the object alive."""
 
+    when_gone: object  # a finalizer
+
     def view(self, size: int) -> memoryview:
         return memoryview(self).cast("B")[:size]
 
-    def when_gone(self, action: Callable[..., object], *args: Any) -> None:
-        self._finalizer = _on_close(action, args)
-        next(self._finalizer)
 
+def finalizer(action: Callable[..., object], *args: Any) -> object:
+    """Calls `action` when it is dropped.
 
-def _on_close(action: Callable[..., object], args: Sequence[Any]) -> Iterator[None]:
-    """Python drops a Ctrl-C that strikes in a finalizer. A `__del__` cannot catch every one."""
-    try:
+    Python loses a Ctrl-C that strikes in a finalizer, and a `__del__` cannot catch every one.
+    """
+
+    def wait() -> Iterator[None]:
         try:
-            yield
-        except GeneratorExit:
-            action(*args)
-    except KeyboardInterrupt:
-        _thread.start_new_thread(os.kill, (os.getpid(), signal.SIGINT))
+            try:
+                yield
+            except GeneratorExit:
+                action(*args)
+        except KeyboardInterrupt:
+            _thread.start_new_thread(os.kill, (os.getpid(), signal.SIGINT))
+
+    next(waiting := wait())
+    return waiting
 
 
 class Mapping(Span):
@@ -62,12 +69,15 @@ class Mapping(Span):
 
 
 def map_range(fd: int, offset: int, size: int, flags: int) -> Mapping:
-    address = libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
-    if address == -1:
+    # Both calls run inside C iterators, so that Ctrl-C cannot come between them and this list.
+    addresses: list[int] = []
+    unmap = finalizer(list, map(libc().munmap, addresses, [size]))
+    request = None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset
+    addresses += itertools.starmap(libc().mmap, [request])
+    if addresses == [-1]:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    mapping: Mapping = Mapping.from_address(address)
-    mapping.address, mapping.size = address, size
-    mapping.when_gone(libc().munmap, address, size)
+    mapping: Mapping = Mapping.from_address(addresses[0])
+    mapping.address, mapping.size, mapping.when_gone = addresses[0], size, unmap
     return mapping
 
 
