@@ -61,6 +61,21 @@ def test_auto_avoids_and_fork_refuses(source, expected):
         assert said == expected
 
 
+def test_a_thread_that_has_not_run_yet_is_still_named():
+    script = """
+        import os, safeproc, zmq
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # new threads do not cut in
+        safeproc.fork_hazards()
+        seen = set()
+        for _ in range(20):
+            with zmq.Context() as context, context.socket(zmq.PULL):
+                seen.add("zmq" in [hazard.kind for hazard in safeproc.fork_hazards()])
+        print(seen)
+    """
+    assert run_script(script) == "{True}\n"
+
+
 def test_the_check_starts_nothing():
     source = """
         import os, sys, safeproc

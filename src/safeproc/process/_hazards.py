@@ -8,6 +8,7 @@ import dataclasses
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from . import _openmp
 
 _TEMPLATE = "start the child with the 'template' start method"
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_NAMING_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,12 +99,25 @@ _THREAD_HAZARDS = {
 _FORK_SAFE_THREADS = ("jemalloc_bg",)
 
 
+def _thread_names() -> dict[int, str]:
+    """A new thread has its maker's name until it has run, so wait for that."""
+    deadline = time.monotonic() + _NAMING_SECONDS
+    while True:
+        names, unsettled = {}, False
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # it has just ended
+                head, _, tail = (task / "stat").read_text(errors="replace").rpartition(")")
+                names[int(task.name)], fields = head.partition("(")[2], tail.split()
+                has_no_cpu_time = fields[0] in "RD" and fields[11:13] == ["0", "0"]
+                unsettled |= has_no_cpu_time and int(task.name) != threading.get_native_id()
+        if not unsettled or time.monotonic() > deadline:
+            return names
+        time.sleep(0.001)
+
+
 def _thread_hazards() -> Iterator[Hazard]:
     python_threads = {thread.native_id: thread.name for thread in threading.enumerate()}
-    names = {}
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):  # it has just ended
-            names[int(task.name)] = (task / "comm").read_text(errors="replace").strip()
+    names = _thread_names()
     others = [name for tid, name in python_threads.items() if tid != threading.get_native_id()]
     native = [name for tid, name in names.items() if tid not in python_threads]
 
