@@ -47,14 +47,16 @@ def finalizer(action: Callable[..., object], *args: Any) -> object:
 
     Python loses a Ctrl-C that strikes in a finalizer, and a `__del__` cannot catch every one.
     """
+    once = itertools.starmap(action, [args])
 
     def wait() -> Iterator[None]:
         try:
             try:
                 yield
             except GeneratorExit:
-                action(*args)
+                list(once)
         except KeyboardInterrupt:
+            list(once)  # if it had not begun
             _thread.start_new_thread(os.kill, (os.getpid(), signal.SIGINT))
 
     next(waiting := wait())
