@@ -14,7 +14,7 @@ import torch
 import safeproc
 
 from harness import is_gone, python, run_command, run_script, started, wait_until
-from probes import Probe, start_children, strike
+from probes import Faulty, Probe, start_children, strike
 
 OWNER = """
     import os, sys, threading, time, torch, safeproc, probes
@@ -192,10 +192,15 @@ def test_close_escalates_and_spares_other_processes(tmp_path, caplog):
             future = engines.submit("run", strike, "loop")
             engines.close(timeout=0.1)
             assert (tmp_path / "asked").exists() and is_gone(engines.pids[0])
-            assert "closed" in str(future.exception()) and "[0] of Probe were busy" in caplog.text
+            assert "closed" in str(future.exception()) and "[0] of Probe had no time" in caplog.text
             assert bystander.poll() is None and neighbour.call("echo", 1) == [1]
         finally:
             bystander.kill()
+
+
+def test_a_clean_up_that_had_no_time_is_not_blamed(caplog):
+    safeproc.launch(Faulty, ("close", "loop")).close(timeout=0.05)
+    assert "had no time" in caplog.text
 
 
 def test_engines_close_with_their_last_handle_or_future():

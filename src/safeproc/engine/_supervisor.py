@@ -21,7 +21,7 @@ from ._protocol import BUILD, CLOSE, DROP, PING, Crew, Death, Plan, Request
 TICK_SECONDS = 0.1
 FIRST_NOTICE_SECONDS = 10.0
 
-_LAST_REPLY_SECONDS = 2.0
+_FAIR_CLOSE_SECONDS, _LAST_REPLY_SECONDS = 1.0, 2.0
 _NO_FRAMES = (b"",)
 _logger = logging.getLogger("safeproc")
 
@@ -347,11 +347,15 @@ class Supervisor:
                     latest[rank] = Call("close", [rank], True, NEVER)
                     latest[rank].with_future()
                     self._send(latest[rank], CLOSE, "", _NO_FRAMES)
-        if busy := [ping.ranks[0] for ping in pings if not ping.done]:
-            _logger.warning(
-                "ranks %s of %s were busy, and end with no clean-up", busy, self.plan.name
-            )
-        begun = [call for call in latest if call not in pings]
+        # A clean-up that began only just now is not to blame for being unfinished.
+        lately = time.monotonic() - _FAIR_CLOSE_SECONDS
+        begun = [
+            call
+            for rank, call in enumerate(latest)
+            if call is not pings[rank] and (call.done or self._ledger.since[rank] < lately)
+        ]
+        if short := [call.ranks[0] for call in latest if not call.done and call not in begun]:
+            _logger.warning("ranks %s of %s had no time to clean up", short, self.plan.name)
         self._close_error = next((call.error for call in begun if call.error), None)
         if self._close_error is None and (late := [c.ranks[0] for c in begun if not c.done]):
             stuck = Call("close", late, False, NEVER)
