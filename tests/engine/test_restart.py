@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import DeadlineError, RemoteError, WorkerDiedError
+from safeproc.engine._local import LocalCrew
 
 from harness import is_gone, wait_until
 from probes import Probe, raise_error, strike, wait_for_file
@@ -118,6 +119,18 @@ def test_a_restart_by_hand_frees_ranks_that_are_stuck_in_a_collective(runtime):
         assert isinstance(queued.exception(), WorkerDiedError)
         with pytest.raises(safeproc.SafeprocError, match="no restart is left"):
             engines.restart()
+
+
+def test_a_restart_by_hand_breaks_the_old_streams_and_not_the_new(monkeypatch):
+    with safeproc.launch(Probe, max_restarts=1) as engines:
+        old = engines[0].stream("count")
+        next(old)
+        # So that the new stream opens before the supervisor has seen the request.
+        monkeypatch.setattr(LocalCrew, "wake", lambda _: None)
+        engines.restart()
+        assert list(engines[0].stream("count", 5)) == [0, 1, 2, 3, 4]
+        with pytest.raises(WorkerDiedError, match="ended by restart"):
+            list(old)
 
 
 def test_only_a_death_restarts():

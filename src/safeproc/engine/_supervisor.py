@@ -32,14 +32,14 @@ class Supervisor:
     def __init__(self, plan: Plan, recipe: Sequence[Any], new_crew: Callable[[], Crew]) -> None:
         self.plan = plan
         self.ranks = range(plan.world_size)
-        self.deaths: list[WorkerDiedError] = []  # of crews that had been ready
+        self.deaths: list[SafeprocError] = []  # what ended each crew that streams may have used
         self.started: Future[None] = new_future()
         self._recipe, self._new_crew = recipe, new_crew
         self._restarts_left = plan.max_restarts
         self._ledger = Ledger(plan.world_size)
         self._ids = itertools.count(1)
         self._lock, self._direct_lane = threading.Lock(), threading.Lock()
-        self._backlog: list[tuple[Call, Request, Sequence[Any]]] | None = None
+        self._backlog: dict[int, tuple[Call, Request, Sequence[Any]]] | None = None  # by id
         self._dropped: collections.deque[tuple[Sequence[int], int]] = collections.deque()
         self._end: SafeprocError | None = None  # what every later call raises
         self._doomed: Crew | None = None
@@ -118,7 +118,7 @@ class Supervisor:
                         f"no restart is left of max_restarts={self.plan.max_restarts}"
                     )
                 self.deaths.append(WorkerDiedError("the ranks were ended by restart()"))
-                self._backlog, self._doomed = [], self.crew
+                self._backlog, self._doomed = {}, self.crew
         self.crew.wake()
 
     def request_close(self, timeout: float) -> None:
@@ -164,7 +164,7 @@ class Supervisor:
             self._ledger.note_sent(call)
             self.crew.send(call.ranks, request, frames)
         else:
-            self._backlog.append((call, request, [bytes(frame) for frame in frames]))
+            self._backlog[call.id] = call, request, [bytes(frame) for frame in frames]
 
     def _send_drops(self) -> None:
         while self._dropped:
@@ -249,7 +249,7 @@ class Supervisor:
                 call.finish(call.echo)
                 continue
             late = call.late_ranks()
-            if any(call is waiting for waiting, _, _ in self._backlog or ()):
+            if self._backlog and self._backlog.pop(call.id, None):
                 text = f"{call.label} was not sent: its deadline passed during a restart"
                 call.finish(DeadlineError(text, late))
                 continue
@@ -272,10 +272,9 @@ class Supervisor:
         elif build.done:
             self._build = None
             with self._lock:
-                for call, request, frames in self._backlog or ():
-                    if not call.done:
-                        self._ledger.note_sent(call)
-                        self.crew.send(call.ranks, request, frames)
+                for call, request, frames in (self._backlog or {}).values():
+                    self._ledger.note_sent(call)
+                    self.crew.send(call.ranks, request, frames)
                 self._backlog = None
             if not self.started.done():
                 self.started.set_result(None)
@@ -285,8 +284,6 @@ class Supervisor:
             _logger.warning("%s is still waiting for %s after %.0f s", build.label, late, waited)
 
     def _recover(self, error: Any) -> None:
-        if self._build is None:
-            self.deaths.append(error)
         if self.started.done() and self._restarts_left:
             _logger.warning("restarting %s: %s", self.plan.name, error)
             self._restarts_left -= 1
@@ -301,11 +298,13 @@ class Supervisor:
 
     def _stop_crew(self, error: SafeprocError, final: bool, patience: float = 0) -> None:
         with self._lock:
+            if self._backlog is None:  # or the restart has begun, and new streams wait for it
+                self.deaths.append(error)
             if final:
                 self._end = error
             elif self._backlog is None:
-                self._backlog = []
-            waiting = set() if final else {call.id for call, _, _ in self._backlog or ()}
+                self._backlog = {}
+            waiting = () if final else self._backlog or ()
             lost = [c for c in self._ledger.calls() if c.id not in waiting]
             self._ledger.forget_ranks()
         for call in lost:
