@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import msgspec
 
+from ..errors import WorkerDiedError
+
 # What a request asks. Every request gets one reply, and a rank answers in order.
 BUILD, CALL, OPEN, NEXT, DROP, PING, CLOSE, RUN = range(8)
 # What a reply holds.
@@ -43,6 +45,10 @@ class Death:
     pid: int | None
     exitcode: int | None
     account: str
+
+    def error(self) -> WorkerDiedError:
+        text = f"rank {self.rank} (pid {self.pid}) {self.account}"
+        return WorkerDiedError(text, self.rank, self.pid, self.exitcode)
 
 
 @dataclasses.dataclass

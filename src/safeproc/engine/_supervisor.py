@@ -14,14 +14,14 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..errors import DeadlineError, RemoteError, SafeprocError, WorkerDiedError
+from ._farewell import Farewell
 from ._interrupts import new_future
 from ._ledger import NEVER, Call, Health, Ledger
-from ._protocol import BUILD, CLOSE, DROP, PING, Crew, Death, Plan, Request
+from ._protocol import BUILD, DROP, Crew, Death, Plan, Request
 
 TICK_SECONDS = 0.1
 FIRST_NOTICE_SECONDS = 10.0
 
-_FAIR_CLOSE_SECONDS, _LAST_REPLY_SECONDS = 1.0, 2.0
 _NO_FRAMES = (b"",)
 _logger = logging.getLogger("safeproc")
 
@@ -156,7 +156,9 @@ class Supervisor:
         if call.deadline != NEVER:
             self.set_deadline(call, call.deadline)
 
-    def _send(self, call: Call, action: int, subject: Any, frames: Sequence[Any]) -> None:
+    def _send(
+        self, call: Call, action: int, subject: Any = "", frames: Sequence[Any] = _NO_FRAMES
+    ) -> None:
         call.id = 0 if action == BUILD else next(self._ids)  # so it goes ahead of the backlog
         request = Request(call.id, action, subject, call.future is None)
         self._ledger.pending[call.id] = call
@@ -171,7 +173,7 @@ class Supervisor:
             ranks, stream_id = self._dropped.popleft()
             call = Call("a stream's clean-up", ranks, False, NEVER)
             call.with_future().add_done_callback(_log_remote_error)
-            self._send(call, DROP, stream_id, _NO_FRAMES)
+            self._send(call, DROP, stream_id)
 
     def _collect_unclaimed(self) -> None:
         """Direct replies whose caller has left. They may hold shared memory."""
@@ -219,8 +221,11 @@ class Supervisor:
             self._recipe = ()
 
     def _step(self) -> None:
-        if death := self.deaths[-1] if self._doomed is self.crew else self._next_death():
-            self._recover(death)
+        if self._doomed is self.crew:
+            self._recover(self.deaths[-1])
+            return
+        if death := self._next_death():
+            self._recover(death.error())
             return
         self._expire_calls()
         self._collect_unclaimed()
@@ -230,13 +235,12 @@ class Supervisor:
         if self._build is not None:
             self._follow_start(self._build)
 
-    def _next_death(self) -> WorkerDiedError | None:
+    def _next_death(self) -> Death | None:
         """Settle replies for up to one tick."""
         soonest = min((call.deadline for call in self._ledger.calls()), default=NEVER)
         for event in self.crew.poll(max(0, min(TICK_SECONDS, soonest - time.monotonic()))):
             if isinstance(event, Death):
-                text = f"rank {event.rank} (pid {event.pid}) {event.account}"
-                return WorkerDiedError(text, event.rank, event.pid, event.exitcode)
+                return event
             self._ledger.settle(*event)
         return None
 
@@ -257,11 +261,10 @@ class Supervisor:
                 stacks.update(zip(unknown, self.crew.stacks(unknown), strict=True))
             for rank in late:
                 ledger.overdue[rank] = max(ledger.overdue[rank], call.id)
-            call.finish(self._deadline_error(call, [stacks[rank] for rank in late]))
+            call.finish(self._deadline_error(call.label, late, [stacks[rank] for rank in late]))
 
-    def _deadline_error(self, call: Call, stacks: list[str]) -> DeadlineError:
-        late, pids = call.late_ranks(), self.crew.pids
-        text = f"{call.label} timed out waiting for ranks {late}"
+    def _deadline_error(self, label: str, late: list[int], stacks: list[str]) -> DeadlineError:
+        text, pids = f"{label} timed out waiting for ranks {late}", self.crew.pids
         for rank, stack in zip(late, stacks, strict=True):
             text += f"\n\nrank {rank} (pid {pids[rank]}):\n{stack}"
         return DeadlineError(text, late)
@@ -273,8 +276,9 @@ class Supervisor:
             self._build = None
             with self._lock:
                 for call, request, frames in (self._backlog or {}).values():
-                    self._ledger.note_sent(call)
-                    self.crew.send(call.ranks, request, frames)
+                    if not call.done:
+                        self._ledger.note_sent(call)
+                        self.crew.send(call.ranks, request, frames)
                 self._backlog = None
             if not self.started.done():
                 self.started.set_result(None)
@@ -325,40 +329,22 @@ class Supervisor:
         if self._build is not None or self._backlog is not None:
             self._stop_crew(closed, final=True)
             return
-        # A rank closes only after it has answered, so a fault is then the clean-up's own.
-        pings = [Call("close", [rank], True, NEVER) for rank in self.ranks]
-        latest = list(pings)
         with self._lock:
             self._end = closed
-            for ping in pings:
-                ping.with_future()
-                self._send(ping, PING, "", _NO_FRAMES)
-        while not all(call.done for call in latest) and time.monotonic() < self._close_by:
-            if (death := self._next_death()) and death.rank is not None:
-                last = latest[death.rank]
-                if death.exitcode == 0:  # its reply may still be on the way
-                    last.echo, last.deadline = death, time.monotonic() + _LAST_REPLY_SECONDS
-                else:
-                    self._ledger.finish(last, death)
+            farewells = [Farewell(rank, self._send) for rank in self.ranks]
+        while not all(each.over for each in farewells) and time.monotonic() < self._close_by:
+            if death := self._next_death():
+                farewells[death.rank].note_death(death, self._ledger, time.monotonic())
             self._expire_calls()
-            for rank, ping in enumerate(pings):
-                if latest[rank] is ping and ping.done and ping.error is None:
-                    latest[rank] = Call("close", [rank], True, NEVER)
-                    latest[rank].with_future()
-                    self._send(latest[rank], CLOSE, "", _NO_FRAMES)
-        # A clean-up that began only just now is not to blame for being unfinished.
-        lately = time.monotonic() - _FAIR_CLOSE_SECONDS
-        begun = [
-            call
-            for rank, call in enumerate(latest)
-            if call is not pings[rank] and (call.done or self._ledger.since[rank] < lately)
-        ]
-        if short := [call.ranks[0] for call in latest if not call.done and call not in begun]:
+            for each in farewells:
+                each.advance(time.monotonic())
+        unfinished, now = [each for each in farewells if not each.over], time.monotonic()
+        if short := [each.rank for each in unfinished if not each.had_time(now)]:
             _logger.warning("ranks %s of %s had no time to clean up", short, self.plan.name)
-        self._close_error = next((call.error for call in begun if call.error), None)
-        if self._close_error is None and (late := [c.ranks[0] for c in begun if not c.done]):
-            stuck = Call("close", late, False, NEVER)
-            self._close_error = self._deadline_error(stuck, self.crew.stacks(late))
+        if errors := [each.clean_up_error for each in farewells if each.clean_up_error is not None]:
+            self._close_error = errors[0]
+        elif late := [each.rank for each in unfinished if each.had_time(now)]:
+            self._close_error = self._deadline_error("close", late, self.crew.stacks(late))
         self._stop_crew(closed, final=True, patience=max(self._close_by - time.monotonic(), 0.001))
 
 
