@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextvars
 import functools
+import inspect
 import os
 import pickle
 import signal
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import DeadlineError, RemoteError
+from safeproc.engine._interrupts import send_to_all
 
 from harness import wait_until
 from probes import Probe, raise_error, wait_for_file
@@ -336,6 +338,23 @@ def test_a_stopped_rank_is_stalled(engines):
     finally:
         os.kill(pid, signal.SIGCONT)
     assert engines[0].call("echo", 1) == 1
+
+
+def test_ctrl_c_between_two_ranks_sends_the_call_once_to_each(engines, monkeypatch):
+    def interrupted_before_rank_1(send, ranks):
+        def send_or_strike(rank):
+            if rank == 1 and strikes:
+                raise strikes.pop()
+            send(rank)
+
+        send_to_all(send_or_strike, ranks)
+
+    strikes = [KeyboardInterrupt]
+    crews_module = inspect.getmodule(engines._ownership.supervisor.crew)
+    monkeypatch.setattr(crews_module, "send_to_all", interrupted_before_rank_1)
+    with pytest.raises(KeyboardInterrupt):
+        engines.call("note", "once")
+    assert engines.call("take_log") == [["once"], ["once"]]
 
 
 def test_an_interrupted_call_leaves_the_engines_usable(engines, gate):

@@ -299,3 +299,15 @@ def test_a_started_driver_is_never_forked():
         print(result.tolist())
     """
     assert run_command(python(script)).stdout == "[1.0, 1.0]\n"
+
+
+@pytest.mark.parametrize(("size", "shared"), [(16, False), (1 << 20, True)])
+def test_large_arguments_and_results_lie_in_shared_memory(size, shared):
+    def is_shared(tensor):
+        with open("/proc/self/maps") as maps:
+            spans = [line.split()[0].split("-") for line in maps if "memfd:safeproc" in line]
+        return any(int(low, 16) <= tensor.data_ptr() < int(high, 16) for low, high in spans)
+
+    with safeproc.launch(Probe) as engines:
+        assert engines[0].call("run", is_shared, torch.ones(size)) is shared
+        assert is_shared(engines[0].call("run", torch.ones, size)) is shared

@@ -10,6 +10,7 @@ import torch
 
 from ..codec._memory import as_bits
 from ..errors import BroadcastError
+from ..tensors._arrays import repeats
 from . import _call
 from ._channel import Channel
 
@@ -71,8 +72,7 @@ def manifest_of(tree: Any, receiving: bool) -> tuple[dict[str, torch.Tensor], Ma
         shape, strides = tuple(tensor.shape), tensor.stride()
         if name in manifest:
             raise ValueError(f"two tensors have the name {name}")
-        expanded = any(n > 1 and not step for n, step in zip(shape, strides, strict=True))
-        if receiving and expanded and tensor.numel():
+        if receiving and repeats(shape, strides) and tensor.numel():
             raise ValueError(f"{name} is expanded, so it cannot be written to")
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise ValueError(f"{name} has no memory: its storage was freed")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,12 +37,7 @@ def broadcast_object(
     root = root_of(channel, src, group_src, "src")
     target = None if device is None else resolve_device(device)
     parcels = run(channel, transport, timeout, _broadcast, _call.BROADCAST + 16 * root, obj)
-    if not parcels:
-        return obj
-    frames = parcels[root]
-    if len(frames) == 1 and target is None:  # a bare pickle; each call on the way would show
-        return pickle.loads(frames[0])
-    return _decode(channel, frames, target)
+    return _decode(channel, parcels[root], target) if parcels else obj
 
 
 def all_gather_object(

@@ -101,8 +101,8 @@ class EngineHandle:
         self._ownership.supervisor.check_open()
         return self._shaped(self._ownership.supervisor.crew.stacks(self._ranks))
 
-    def _each_rank(self) -> list[EngineHandle]:
-        return [EngineHandle(self._ownership, (r,), True, self._timeout) for r in self._ranks]
+    def _only(self, rank: int) -> EngineHandle:
+        return EngineHandle(self._ownership, (rank,), True, self._timeout)
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         """Run one of safeproc's own functions in the ranks, in turn with the calls."""
@@ -164,7 +164,7 @@ class EngineGroup(EngineHandle):
     def __getitem__(self, rank: int) -> EngineHandle:
         if not -len(self) <= operator.index(rank) < len(self):
             raise IndexError(f"there is no rank {rank} in a world of {len(self)}")
-        return EngineHandle(self._ownership, (self._ranks[rank],), True, self._timeout)
+        return self._only(self._ranks[rank])
 
     @property
     def pids(self) -> list[Any]:

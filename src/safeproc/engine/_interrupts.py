@@ -6,7 +6,7 @@ import contextlib
 import operator
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -26,6 +26,17 @@ def interrupt_deferred() -> Iterator[None]:
         signal.signal(signal.SIGINT, usual)
         if struck:
             raise KeyboardInterrupt
+
+
+def send_to_all(send: Callable[[int], object], ranks: Sequence[int]) -> None:
+    """Ctrl-C must not leave some ranks a request ahead. `Server.is_new` sorts out the repeats."""
+    try:
+        for rank in ranks:
+            send(rank)
+    except BaseException:
+        for rank in ranks:
+            send(rank)
+        raise
 
 
 class _Condition(threading.Condition):

@@ -22,6 +22,7 @@ from ..process._system import memory_file
 from ..shm._arena import Arena
 from ..shm._leases import ArenaReader
 from . import _link, _rank
+from ._interrupts import send_to_all
 from ._output import STREAMS, Relay, log_levels
 from ._protocol import Answer, Death, Plan, Reply, Request
 
@@ -95,14 +96,7 @@ class LocalCrew:
     def send(self, ranks: Sequence[int], request: Request, frames: Sequence[Any]) -> None:
         request.body = _link.to_body(frames, self._arena, ranks)
         message = self._encode(request)
-        try:
-            for rank in ranks:
-                _link.send(self._requests[rank], message)
-        except BaseException:
-            # Ctrl-C must not leave some ranks a request ahead. They skip one that they have seen.
-            for rank in ranks:
-                _link.send(self._requests[rank], message)
-            raise
+        send_to_all(lambda rank: _link.send(self._requests[rank], message), ranks)
 
     def receive_direct(self, wait: bool = True) -> Answer | None:
         return self._receive(self._direct, 0 if wait else zmq.DONTWAIT)

@@ -89,15 +89,15 @@ def _serve(rank: int, server: Server, fds: Descriptors) -> None:
     lanes = [_link.sender(context, fd) for fd in (fds.other_replies, fds.direct_replies)]
     incoming, outgoing = ArenaReader(fds.owner_arena, rank), Arena(fds.own_arena)
     decode, encode = msgspec.msgpack.Decoder(Request).decode, msgspec.msgpack.Encoder().encode
-    last_id = action = -1
+    action = None
     while action != CLOSE:
         request = decode(_link.receive(requests))
-        if request.id <= last_id:
-            continue  # an owner that was interrupted while sending sends again
-        last_id, action = request.id, request.action
+        if not server.is_new(request.id):
+            continue
+        action = request.action
         frames = _link.from_body(request.body, incoming)
-        status, frames = server.handle(last_id, action, request.subject, frames)
-        reply = encode(Reply(last_id, rank, status, _link.to_body(frames, outgoing, (0,))))
+        status, frames = server.handle(request.id, action, request.subject, frames)
+        reply = encode(Reply(request.id, rank, status, _link.to_body(frames, outgoing, (0,))))
         _link.send(lanes[request.direct], reply)
         del frames  # an idle rank must not hold on to its last result
     outgoing.close()

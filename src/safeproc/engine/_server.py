@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ..codec._pickling import dump, load
 from ..errors import BroadcastError
 from ._protocol import BUILD, CALL, CLOSE, DROP, EXHAUSTED, FAILURE, NEXT, OPEN, RUN, VALUE
-from ._streams import EXHAUSTED_MARK, Stream, async_stream
+from ._streams import EXHAUSTED_MARK, AsyncSource, Stream
 
 
 class Server:
@@ -26,10 +26,15 @@ class Server:
         self._prepare, self._recipe = prepare, recipe
         self._engine: Any = None
         self._streams: dict[Any, Stream] = {}
+        self._last_id = -1
+
+    def is_new(self, id: int) -> bool:
+        """An owner that was interrupted while sending sends again."""
+        return id > self._last_id
 
     def handle(self, id: int, action: int, subject: Any, frames: Any) -> tuple[int, Sequence[Any]]:
         """The reply's status and frames. Only SystemExit gets through."""
-        doing = ""
+        self._last_id, doing = id, ""
         try:
             if action == CALL:
                 args, kwargs = load(frames)
@@ -62,7 +67,7 @@ class Server:
                 made.close()
                 raise TypeError(f"{subject} gives one result, so use call or acall")
             is_async = isinstance(made, AsyncIterator)
-            self._streams[id] = async_stream(made, self._loop) if is_async else Stream(made)
+            self._streams[id] = Stream(AsyncSource(made, self._loop) if is_async else made)
         elif action == DROP:
             self._drop(subject)
         elif action == BUILD:

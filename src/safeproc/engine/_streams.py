@@ -15,7 +15,7 @@ EXHAUSTED_MARK = object()
 class Stream:
     """A generator that yields inside `with torch.no_grad()` keeps that mode to itself."""
 
-    def __init__(self, source: Iterable[Any] | _AsyncSource) -> None:
+    def __init__(self, source: Iterable[Any]) -> None:
         self._items = iter(source)
         self._modes = Modes.current()
 
@@ -30,7 +30,7 @@ class Stream:
             getattr(self._items, "close", bool)()
 
 
-class _AsyncSource:
+class AsyncSource:
     """All steps run in one task, as context variables and cancel scopes need."""
 
     def __init__(self, items: AsyncIterator[Any], loop: asyncio.AbstractEventLoop) -> None:
@@ -38,7 +38,7 @@ class _AsyncSource:
         self._steps: asyncio.Queue[tuple[Any, asyncio.Future[Any]]] = asyncio.Queue()
         self._task = loop.create_task(self._work())
 
-    def __iter__(self) -> _AsyncSource:
+    def __iter__(self) -> AsyncSource:
         return self
 
     def __next__(self) -> Any:
@@ -67,7 +67,3 @@ class _AsyncSource:
                 outcome.set_result(await step)
             except Exception as error:
                 outcome.set_exception(error)
-
-
-def async_stream(items: AsyncIterator[Any], loop: asyncio.AbstractEventLoop) -> Stream:
-    return Stream(_AsyncSource(items, loop))

@@ -13,11 +13,10 @@ from typing import Any
 from ..errors import DeadlineError, RemoteError, WorkerDiedError
 from . import _meeting
 from ._extra import import_ray
-from ._meeting import Meeting, Node
+from ._meeting import LONGEST_SECONDS, Meeting, Node
 from ._payloads import agree_with_rays_pickler
 from ._resources import bootstrap_actor
 
-_LONGEST = 1e6  # seconds; a store's timeout overflows on much more
 _default_groups: weakref.WeakSet[Any] = weakref.WeakSet()  # made here, so they may be replaced
 
 
@@ -54,9 +53,8 @@ def connect(
     if name is not None and seed is not None:
         raise ValueError("a named group leaves the random streams alone, so it takes no seed")
     seed = None if seed is None else checked_seed(seed)
-    deadline = time.monotonic() + min(
-        seconds_of(_LONGEST if timeout is None else timeout), _LONGEST
-    )
+    seconds = LONGEST_SECONDS if timeout is None else min(seconds_of(timeout), LONGEST_SECONDS)
+    deadline = time.monotonic() + seconds
 
     # Nobody waits for anybody until all have shown that they are there.
     callers_node = _meeting.this_node()
@@ -75,7 +73,7 @@ def _members(actors: Iterable[Any]) -> Iterator[_Member]:
         if isinstance(actor, ray.actor.ActorHandle):
             yield _Member(actor, repr(actor), functools.partial(_run_in_actor, actor))
         elif isinstance(actor, EngineHandle):
-            for one in actor._each_rank():
+            for one in map(actor._only, actor._ranks):
                 yield _Member((one._ownership, *one._ranks), repr(one), one._run)
         else:
             raise TypeError(f"connect takes actor handles and engine handles, not {actor!r}")

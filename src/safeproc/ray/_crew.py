@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
+from ..engine._interrupts import send_to_all
 from ..engine._output import log_levels
 from ..engine._protocol import BUILD, Answer, Crew, Death, Plan, Reply, Request
 from ..process._child import describe_exit
 from ..process._keeper import is_stopped
 from . import _placement
 from ._extra import import_ray
-from ._meeting import Meeting, this_node
+from ._meeting import LONGEST_SECONDS, Meeting, this_node
 from ._payloads import agree_with_rays_pickler, from_message, to_message
 from ._rank import EngineRank, Place
 
@@ -97,20 +98,14 @@ class RayCrew:
         if request.action == BUILD:
             self._build = message  # until rank 0's address is known
             return
-        try:
-            self._submit(ranks, message, request.direct)
-        except BaseException:
-            # Ctrl-C must not leave some ranks a request ahead. They skip one that they have seen.
-            self._submit(ranks, message, request.direct)
-            raise
+        send_to_all(functools.partial(self._submit, message, request.direct), ranks)
 
-    def _submit(self, ranks: Sequence[int], message: Any, direct: bool) -> None:
-        for rank in ranks:
-            reply = self._actors[rank].handle.remote(message)
-            if direct:
-                self._direct[reply] = rank
-            else:
-                self._leave_to_poll(rank, reply)
+    def _submit(self, message: Any, direct: bool, rank: int) -> None:
+        reply = self._actors[rank].handle.remote(message)
+        if direct:
+            self._direct[reply] = rank
+        else:
+            self._leave_to_poll(rank, reply)
 
     def _leave_to_poll(self, rank: int, reply: Any) -> None:
         reply.future().add_done_callback(lambda done: self._others.put((rank, done)))
@@ -160,11 +155,12 @@ class RayCrew:
 
     def _start(self, message: Any) -> None:
         self._build, plan, first = None, self._plan, self._arrivals[0].result()
-        timeout = min(plan.start_timeout + _END_SECONDS, 1e6)  # the owner's deadline comes first
+        # The owner's deadline comes first.
+        timeout = min(plan.start_timeout + _END_SECONDS, LONGEST_SECONDS)
         meeting = Meeting(first.node.address, first.port, plan.world_size, timeout, plan.seed)
-        for actor in self._actors:
+        for rank, actor in enumerate(self._actors):
             actor.prepare.remote(plan, meeting)
-        self._submit(range(plan.world_size), message, direct=False)
+            self._submit(message, direct=False, rank=rank)
 
     def _death(self, rank: int, cause: object) -> Death:
         crash = self._look([rank], Place.crash_report)[0] or ""

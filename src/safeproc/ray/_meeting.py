@@ -10,6 +10,8 @@ from typing import Any
 from ._extra import import_ray
 from ._resources import assigned_device
 
+LONGEST_SECONDS = 1e6  # a store's timeout overflows on much more
+
 _listeners: dict[int, socket.socket] = {}
 _named_groups: dict[str, Any] = {}
 

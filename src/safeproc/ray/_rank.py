@@ -47,7 +47,7 @@ class Place:
 
 class EngineRank:
     def __init__(self, name: str, rank: int, log_levels: dict[str, int]) -> None:
-        self._name, self._rank, self._last_id = name, rank, -1
+        self._name, self._rank = name, rank
         prepare_process()
         agree_with_rays_pickler()
         logging.basicConfig()  # to stderr, which Ray passes on to the driver
@@ -84,8 +84,7 @@ class EngineRank:
 
     def handle(self, message: Any) -> Any:
         (id, action, subject), frames = from_message(message)
-        if id <= self._last_id:
-            return None  # an owner that was interrupted while sending sends again
-        self._last_id = id
+        if not self._server.is_new(id):
+            return None
         status, frames = self._server.handle(id, action, subject, frames)
         return to_message((id, self._rank, status), frames)
