@@ -1,11 +1,12 @@
 """Frames that earlier releases wrote must still open.
 
 Never write over a sample. `PYTHONPATH=tests python tests/codec/test_samples.py` adds the missing
-ones; run it on the oldest numpy, whose pickles the newer ones read.
+ones; run it on Python 3.10 with the oldest numpy, whose pickles the newer ones read.
 """
 
 import collections
 import inspect
+import pickle
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import torch
 from codec.kinds import Box, Tagged, Wrapper, assert_same, having, no_notices, ramp
 
 from safeproc.codec import _rebuild, decode, encode
+from safeproc.process import _by_value
 
 FOLDER = Path(__file__).with_name("samples")
 
@@ -61,6 +63,20 @@ def definition():
     return Reference()
 
 
+def cached():
+    """As a script's cached function goes, but around one whose code need not be stored."""
+
+    class Reference:
+        def __reduce__(self):
+            return _by_value._cached, (abs, {"maxsize": 3, "typed": False})
+
+    return Reference()
+
+
+def code_of_python_310():
+    return eval("lambda x: x + 1", {})
+
+
 def opened(name):
     frames = msgspec.msgpack.decode((FOLDER / f"{name}_v1.msgpack").read_bytes())
     return decode(frames, allow_pickle=name != "plain")
@@ -83,14 +99,28 @@ def test_a_definition_is_found_by_name(monkeypatch):
     assert opened("definition") is ours
 
 
-def test_the_samples_name_every_function_that_frames_can():
+def test_a_cached_function_is_cached_again():
+    function = opened("cached")
+    assert [function(-2), function(-2)] == [2, 2] and function.cache_info() == (1, 1, 3, 1)
+
+
+def test_code_opens_only_on_the_python_that_compiled_it():
+    if sys.version_info[:2] == (3, 10):
+        assert opened("code_of_python_310")(1) == 2
+    else:
+        with pytest.raises(pickle.UnpicklingError, match="code for cpython-310, and this process"):
+            opened("code_of_python_310")
+
+
+@pytest.mark.parametrize(("module", "unnamed"), [(_rebuild, "_"), (_by_value, ())])
+def test_the_samples_name_every_function_that_frames_can(module, unnamed):
     stored = b"".join(path.read_bytes() for path in FOLDER.iterdir())
-    for name, function in inspect.getmembers(_rebuild, inspect.isfunction):
-        if function.__module__ == _rebuild.__name__ and not name.startswith("_"):
+    for name, function in inspect.getmembers(module, inspect.isfunction):
+        if function.__module__ == module.__name__ and not name.startswith(unnamed):
             assert b"\x8c%c%b\x94\x93" % (len(name), name.encode()) in stored, name
 
 
 if __name__ == "__main__":
-    for make in (plain, pickled, mkldnn, generator, definition):
+    for make in (plain, pickled, mkldnn, generator, definition, cached, code_of_python_310):
         if not (path := FOLDER / f"{make.__name__}_v1.msgpack").exists():
             path.write_bytes(msgspec.msgpack.encode(encode(make(), allow_pickle=make is not plain)))
