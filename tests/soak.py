@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import concurrent.futures
 import contextlib
 import faulthandler
 import functools
@@ -23,7 +24,7 @@ from safeproc.process import _template
 
 from harness import is_gone, wait_until
 from leaks import holdings, leaked_since, warm_up
-from probes import Probe
+from probes import Probe, strike
 
 HANG_SECONDS = 120
 GROWTH_LIMIT = 16 << 20  # between the first fifth of a part and its end
@@ -197,7 +198,7 @@ def faults(chance, count):
             return kind, phase, method
         (number, expected), pick, over = outcomes[kind], chance.randrange(2), threading.Event()
 
-        def strike():
+        def send_signal():
             if kind == "interrupt":
                 signal.pthread_kill(threading.main_thread().ident, number)
             elif ranks := wait_until(lambda: over.is_set() or ranks_under(None), 60):
@@ -206,7 +207,7 @@ def faults(chance, count):
                         ranks[pick % len(ranks)].send_signal(number)
                         struck.append(ranks[pick % len(ranks)].pid)
 
-        timer, struck, text = threading.Timer(delay, strike), [], ""
+        timer, struck, text = threading.Timer(delay, send_signal), [], ""
         try:
             work_for_ever(phase, method, timer.start, 0.4 if kind == "stop" else None)
         except expected as error:
@@ -223,7 +224,53 @@ def faults(chance, count):
     assert seen.total() >= 0.9 * count
 
 
-PARTS = {"cycles": (cycles, 1000), "broadcasts": (broadcasts, 1_000_000), "faults": (faults, 500)}
+def restarts(chance, count):
+    """Threads call and stream throughout. Each gets the right value or a WorkerDiedError."""
+
+    def call(sent):
+        assert all(torch.equal(each, sent) for each in engines.call("echo", sent))
+
+    def stream():
+        assert list(engines.stream("count", 20)) == [[number] * 2 for number in range(20)]
+
+    def keep_at(work):
+        while not over.is_set():
+            with contextlib.suppress(safeproc.WorkerDiedError):
+                work()
+
+    before, over = holdings(), threading.Event()
+    works = [stream, *(functools.partial(call, torch.arange(size)) for size in (4, 50_000))]
+    with safeproc.launch(Probe, world_size=2, max_restarts=count) as engines:
+        for number in range(count):
+            step_begins()
+            over.clear()
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                busy = [pool.submit(keep_at, work) for work in works]
+                try:
+                    old_pids = engines.pids
+                    time.sleep(chance.uniform(0, 0.03))
+                    if chance.random() < 0.5:
+                        engines.restart()
+                    else:
+                        with contextlib.suppress(safeproc.WorkerDiedError):
+                            engines[chance.randrange(2)].call("run", strike, "SIGKILL")
+                    stream()  # what begins after the fault must not feel it
+                finally:
+                    over.set()
+            assert [each.exception() for each in busy] == [None] * len(works)
+            assert all(map(is_gone, old_pids))
+            if number == count // 5:
+                early = footprint()
+        assert_flat("owner", early, footprint())
+    assert not leaked_since(before)
+
+
+PARTS = {
+    "cycles": (cycles, 1000),
+    "broadcasts": (broadcasts, 1_000_000),
+    "faults": (faults, 500),
+    "restarts": (restarts, 300),
+}
 
 
 def main():
