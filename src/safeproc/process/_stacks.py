@@ -35,7 +35,7 @@ class StackFile:
 
     def ask(self, pid: int | None, send_signal: Callable[[int], None]) -> Callable[[], str]:
         """Ask for the stacks. The result waits for them, so that many can be asked at once."""
-        if pid is None or not self._is_listening(pid):
+        if pid is None or not _has_dump_signal(pid, b"SigCgt:"):  # or it would kill the process
             return lambda: "(no stack: the process is still starting, or is gone)"
         if is_stopped(pid):
             return lambda: "(no stack: the process is stopped, by SIGSTOP or a debugger)"
@@ -46,7 +46,9 @@ class StackFile:
             text = previous = ""
             while (not text or text != previous) and time.monotonic() < deadline:
                 time.sleep(0.02)
-                previous, text = text, self._read(start)
+                # The signal is blocked while its handler runs, however long that is held up.
+                writing = _has_dump_signal(pid, b"SigBlk:")
+                previous, text = "" if writing else text, self._read(start)
             return text or "(no stack: the process did not answer)"
 
         return collect
@@ -62,12 +64,11 @@ class StackFile:
         size = os.fstat(self.fd).st_size
         return os.pread(self.fd, size - start, start).decode(errors="replace").strip()
 
-    @staticmethod
-    def _is_listening(pid: int) -> bool:
-        """Before its handler is there, the signal would kill the process."""
-        try:
-            with open(f"/proc/{pid}/status", "rb") as status:
-                caught = status.read().partition(b"SigCgt:")[2].split()[0]
-        except OSError:
-            return False
-        return bool(int(caught, 16) >> (_dump_signal() - 1) & 1)
+
+def _has_dump_signal(pid: int, mask_name: bytes) -> bool:
+    try:
+        with open(f"/proc/{pid}/status", "rb") as status:
+            mask = status.read().partition(mask_name)[2].split()[0]
+    except OSError:
+        return False
+    return bool(int(mask, 16) >> (_dump_signal() - 1) & 1)
