@@ -5,7 +5,7 @@ import sys
 from harness import run_command
 
 SCRIPT = """
-import dataclasses, enum
+import dataclasses, enum, sys
 from safeproc.codec import decode, encode
 
 class Mode(enum.Enum):
@@ -41,6 +41,14 @@ old_scale = scale
 def scale(x):
     return -x
 assert decode(pack(old_scale))(4) == 8
+
+# Code from another Python cannot be compared, so the name decides.
+python, sys.implementation.cache_tag = sys.implementation.cache_tag, "cpython-39"
+foreign = pack(scale)
+sys.implementation.cache_tag = python
+def scale(x):
+    return 0
+assert decode(foreign) is scale
 
 # A large global does not travel with the function.
 heavy_frames = pack(heavy)
