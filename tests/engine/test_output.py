@@ -1,3 +1,5 @@
+import contextlib
+import io
 import logging
 import os
 import sys
@@ -29,14 +31,14 @@ def test_output_arrives_with_its_rank(method, capsys):
     assert "[rank 1] from C \ufffd\n" in err
 
 
-def test_an_unfinished_line_and_the_last_words_arrive(capsys):
-    seen = []
-    with safeproc.launch(Probe) as engines:
+def test_an_unfinished_line_and_the_last_words_arrive():
+    # Not capsys, which loses what is written while it is being read.
+    with contextlib.redirect_stdout(io.StringIO()) as out, safeproc.launch(Probe) as engines:
         engines.call("run", print, "loading", end="", flush=True)
-        wait_until(lambda: seen.append(capsys.readouterr().out) or "".join(seen))
+        wait_until(out.getvalue)
         with pytest.raises(safeproc.WorkerDiedError):
             engines.call("run", lambda: (print(", failed"), strike("SIGKILL")))
-    assert "".join(seen) + capsys.readouterr().out == "[rank 0] loading, failed\n"
+    assert out.getvalue() == "[rank 0] loading, failed\n"
 
 
 def test_a_flood_of_output_blocks_nothing(capsys):

@@ -125,7 +125,7 @@ def test_pool_workers_die_with_their_owner(method):
         assert len(pids) == 2
         time.sleep(0.2)
         owner.kill()
-        wait_until(lambda: all(map(is_gone, pids)), timeout=2)
+        wait_until(lambda: all(map(is_gone, pids)))
 
 
 def test_the_method_is_checked():

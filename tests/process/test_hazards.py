@@ -33,6 +33,10 @@ GROUP = """
 import torch.distributed as dist
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 """
+THREAD = """
+import threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+"""
 NAMELESS = """
 import ctypes
 libc = ctypes.CDLL(None)
@@ -45,7 +49,7 @@ libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, libc.pause, None)
     [
         ("import torch", "fork fork"),
         ("import torch; torch.set_num_threads(2); torch.ones(1 << 22).half()", "fork fork openmp"),
-        ("import threading; threading.Timer(1, int).start()", "template fork threads"),
+        (THREAD, "template fork threads"),
         ("import zmq; socket = zmq.Context().socket(zmq.PULL)", "template fork zmq"),
         (NAMELESS, "template fork threads"),
         (INTER_OP, "template refused inter-op"),

@@ -89,10 +89,12 @@ DRIVER = textwrap.dedent("""
             cast = lambda: torch.ones(1 << 20).to(torch.bfloat16)
             cast()
             start = multiprocessing.get_context("fork").Process
-            worker, sleeper = start(target=cast), start(target=time.sleep, args=(600,))
+            ready = multiprocessing.get_context("fork").Event()
+            worker = start(target=cast)
+            sleeper = start(target=lambda: ready.set() or time.sleep(600))
             worker.start(), sleeper.start()
             worker.join(60)
-            time.sleep(0.5)
+            ready.wait(60)
             sleeper.terminate(), sleeper.join()
             start(target=time.sleep, args=(600,)).start()  # it must not block the restart
             return worker.exitcode, sleeper.exitcode, os.getpid()
