@@ -8,6 +8,7 @@ import pathlib
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import torch.distributed as dist
@@ -55,6 +56,19 @@ class StrikesWhenEncoded:
 
     def __reduce__(self):
         strike(*self.fault)
+
+
+class SlowToDecode:
+    begun = threading.Event()
+
+    def __reduce__(self):
+        return self.decode, ()
+
+    @classmethod
+    def decode(cls):
+        cls.begun.set()
+        time.sleep(0.3)
+        return "decoded"
 
 
 class Faulty:

@@ -340,6 +340,27 @@ def test_a_stopped_rank_is_stalled(engines):
     assert engines[0].call("echo", 1) == 1
 
 
+def test_a_caller_that_is_overtaken_for_the_direct_lane_does_not_wait_for_it(engines, monkeypatch):
+    class Overtaken:
+        """Another thread takes the lane just before this one does."""
+
+        def __init__(self):
+            self.lane, self.rival = supervisor._direct_lane, None
+            self.locked, self.release = self.lane.locked, self.lane.release
+
+        def acquire(self, *args, **kwargs):
+            if threading.current_thread() is threading.main_thread():
+                self.rival = pool.submit(engines[1].call, "run", dist.barrier)
+                wait_until(lambda: engines[1].health().state == "busy")
+            return self.lane.acquire(*args, **kwargs)
+
+    supervisor = engines._ownership.supervisor
+    monkeypatch.setattr(supervisor, "_collect_unclaimed", int)  # which would take the lane too
+    monkeypatch.setattr(supervisor, "_direct_lane", lane := Overtaken())
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert [engines[0].call("run", dist.barrier), lane.rival.result()] == [None, None]
+
+
 def test_ctrl_c_between_two_ranks_sends_the_call_once_to_each(engines, monkeypatch):
     def interrupted_before_rank_1(send, ranks):
         def send_or_strike(rank):

@@ -6,15 +6,17 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
 import safeproc
+from safeproc.engine._local import LocalCrew
 
 from harness import is_gone, python, run_command, run_script, started, wait_until
-from probes import Faulty, Probe, start_children, strike
+from probes import Faulty, Probe, SlowToDecode, start_children, strike, wait_for_file
 
 OWNER = """
     import os, sys, threading, time, torch, safeproc, probes
@@ -64,7 +66,7 @@ def test_sigkill_of_the_owner_ends_every_descendant(method, phase, tmp_path):
     with start_owner(method, phase, tmp_path) as owner:
         wait_until(lambda: len(list(tmp_path.glob("*.ready"))) == 2 or owner.poll(), 90)
         family = psutil.Process(owner.pid).children(recursive=True)
-        assert sum(process.name() == "sleep" for process in family) >= 4
+        wait_until(lambda: sum(process.name() == "sleep" for process in family) >= 4)
         assert not any("/dev/shm" in m.path for p in family for m in p.memory_maps())
         owner.kill()
         wait_until(lambda: all(is_gone(process.pid) for process in family))
@@ -180,6 +182,76 @@ def test_close_finishes_the_calls_and_lets_the_engine_clean_up(runtime, tmp_path
     engines.close()
     with pytest.raises(safeproc.SafeprocError, match="closed"):
         engines.call("echo")
+
+
+def test_close_lets_another_threads_call_decode_its_result(runtime):
+    with safeproc.launch(Probe, runtime=runtime) as engines, ThreadPoolExecutor() as pool:
+        SlowToDecode.begun.clear()
+        result = pool.submit(engines[0].call, "run", SlowToDecode)
+        assert SlowToDecode.begun.wait(60)
+        engines.close(timeout=None)
+        assert result.result() == "decoded"
+
+
+def test_a_signal_handler_closes_without_waiting_for_the_call_beneath_it(tmp_path):
+    def close(*_):
+        (tmp_path / "handled").touch()
+        engines.close(timeout=None)
+
+    def signal_and_see_it_handled(pid):
+        os.kill(pid, signal.SIGUSR1)
+        wait_for_file(tmp_path / "handled")
+
+    with safeproc.launch(Probe) as engines:
+        usual = signal.signal(signal.SIGUSR1, close)
+        try:
+            with pytest.raises(safeproc.SafeprocError, match="closed"):
+                engines.call("run", signal_and_see_it_handled, os.getpid())
+        finally:
+            signal.signal(signal.SIGUSR1, usual)
+
+
+@pytest.mark.parametrize("fault", ["segfault", "clean exit"])
+def test_a_death_during_close_fails_its_calls_by_name(fault, tmp_path, caplog):
+    def die():
+        wait_for_file(tmp_path / "closing")
+        os._exit(0) if fault == "clean exit" else strike(fault)
+
+    def release():
+        wait_until(lambda: engines[0].health().state == "closed")
+        (tmp_path / "closing").touch()
+
+    with safeproc.launch(Probe, world_size=2) as engines, ThreadPoolExecutor() as pool:
+        futures = [engines[1].submit("run", die), engines.submit("echo"), engines[0].submit("echo")]
+        pool.submit(release)
+        engines.close(timeout=None)
+    assert [future.exception().rank for future in futures[:2]] == [1, 1]
+    assert futures[2].result() is None and str(futures[0].exception()) in caplog.text
+
+
+def test_close_does_not_wait_for_a_rank_that_died_just_after_its_last_reply(monkeypatch):
+    def poll_with_the_death_after_the_reply(timeout):
+        for event in poll(timeout):
+            yield event
+            os.kill(engines.pids[0], signal.SIGKILL)
+            yield from wait_until(lambda: list(poll(timeout)))
+            return
+
+    with safeproc.launch(Probe) as engines:
+        crew = engines._ownership.supervisor.crew
+        poll = crew.poll
+        monkeypatch.setattr(crew, "poll", poll_with_the_death_after_the_reply)
+        engines.close(timeout=None)
+    assert is_gone(engines.pids[0])
+
+
+def test_close_does_not_wait_for_a_call_that_ctrl_c_kept_from_being_sent(monkeypatch):
+    with safeproc.launch(Probe) as engines:
+        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
+            patch.setattr(LocalCrew, "send", lambda *_: signal.raise_signal(signal.SIGINT))
+            engines.submit("echo")
+        engines.close(timeout=None)
+    assert is_gone(engines.pids[0])
 
 
 def test_close_escalates_and_spares_other_processes(tmp_path, caplog):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import DeadlineError, RemoteError, WorkerDiedError
-from safeproc.engine._local import LocalCrew
+from safeproc.engine._supervisor import Supervisor
 
 from harness import is_gone, wait_until
 from probes import Probe, raise_error, strike, wait_for_file
@@ -74,6 +74,15 @@ def test_later_calls_wait_for_the_restart_in_order(gated):
     wait_until(lambda: [health.state for health in engines.health()] == ["idle"] * 2)
 
 
+def test_a_restart_by_hand_does_nothing_during_a_restart(gated):
+    engines, gate = gated
+    engines.restart()
+    gate.touch()
+    assert engines.call("echo", 1) == [1, 1]
+    engines.restart()  # the second of two
+    assert engines.call("echo", 2) == [2, 2]
+
+
 def test_a_death_during_the_restart_keeps_the_calls_that_wait(gated):
     engines, gate = gated
     future = engines.submit("run", dist.get_rank)
@@ -83,6 +92,23 @@ def test_a_death_during_the_restart_keeps_the_calls_that_wait(gated):
     wait_until(lambda: engines.pids[0] != pid)
     gate.touch()
     assert future.result() == [0, 1]
+
+
+def test_a_missed_deadline_does_not_count_against_the_new_ranks(tmp_path):
+    def second_build_fails():
+        with open(tmp_path / "builds", "a") as file:
+            file.write("x")
+        if (tmp_path / "builds").read_text() == "xx":
+            raise_error()
+
+    with safeproc.launch(Probe, (second_build_fails,), max_restarts=2) as engines:
+        with pytest.raises(DeadlineError):
+            engines.options(timeout=0.01).call("run", time.sleep, 600)
+        engines.restart()
+        wait_until(lambda: engines[0].health().state == "idle", 60)
+        engines.submit("run", wait_for_file, tmp_path / "gate")
+        assert engines[0].health().state == "busy"
+        (tmp_path / "gate").touch()
 
 
 def test_close_during_a_restart(gated):
@@ -114,7 +140,6 @@ def test_a_restart_by_hand_frees_ranks_that_are_stuck_in_a_collective(runtime):
             engines.call("on_rank", [dist.barrier, raise_error])
         queued, pids = engines.submit("echo"), engines.pids
         engines.restart()
-        engines.restart()
         assert engines.call("run", dist.barrier) == [None, None] and all(map(is_gone, pids))
         assert isinstance(queued.exception(), WorkerDiedError)
         with pytest.raises(safeproc.SafeprocError, match="no restart is left"):
@@ -122,11 +147,15 @@ def test_a_restart_by_hand_frees_ranks_that_are_stuck_in_a_collective(runtime):
 
 
 def test_a_restart_by_hand_breaks_the_old_streams_and_not_the_new(monkeypatch):
+    def recover_once_the_new_stream_is_open(supervisor, error):
+        wait_until(lambda: supervisor._backlog)
+        recover(supervisor, error)
+
+    recover = Supervisor._recover
+    monkeypatch.setattr(Supervisor, "_recover", recover_once_the_new_stream_is_open)
     with safeproc.launch(Probe, max_restarts=1) as engines:
         old = engines[0].stream("count")
         next(old)
-        # So that the new stream opens before the supervisor has seen the request.
-        monkeypatch.setattr(LocalCrew, "wake", lambda _: None)
         engines.restart()
         assert list(engines[0].stream("count", 5)) == [0, 1, 2, 3, 4]
         with pytest.raises(WorkerDiedError, match="ended by restart"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 
 from ._ledger import NEVER, Call, Ledger
@@ -16,7 +17,7 @@ class Farewell:
 
     def __init__(self, rank: int, send: Callable[[Call, int], None]) -> None:
         self.rank, self._send = rank, send
-        self._cleaning_since = NEVER
+        self._cleaning_since, self._died = NEVER, False
         self._ask(PING)
 
     def _ask(self, action: int) -> None:
@@ -36,12 +37,18 @@ class Farewell:
         return now - self._cleaning_since > _FAIR_SECONDS
 
     def advance(self, now: float) -> None:
-        if self._cleaning_since == NEVER and self._call.done and self._call.error is None:
+        if self._cleaning_since == NEVER and self._call.done and not self._died:
             self._cleaning_since = now
             self._ask(CLOSE)
 
     def note_death(self, death: Death, ledger: Ledger, now: float) -> None:
-        if death.exitcode == 0:  # its reply may still be on the way
+        self._died = True
+        if self._cleaning_since == NEVER:
+            logging.getLogger("safeproc").warning("before its clean-up, %s", death.error())
+            for call in ledger.calls():
+                if self.rank in call.late_ranks():
+                    ledger.finish(call, death.error())
+        elif death.exitcode == 0:  # its reply may still be on the way
             self._call.echo, self._call.deadline = death.error(), now + _LAST_REPLY_SECONDS
         else:
             ledger.finish(self._call, death.error())

@@ -177,13 +177,13 @@ class EngineGroup(EngineHandle):
         """
         self._ownership.supervisor.request_restart()
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None:
+    def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         """Give the engines `timeout` seconds to finish and to run their `close`, then end them.
 
         Nothing is left afterwards. If an engine's own clean-up failed, that is raised.
         """
         supervisor = self._ownership.supervisor
-        error = supervisor.close(seconds_of(timeout))
+        error = supervisor.close(seconds_of(NEVER if timeout is None else timeout))
         atexit.unregister(supervisor.close_at_exit)
         if error is not None:
             raise error

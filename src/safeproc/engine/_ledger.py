@@ -43,6 +43,7 @@ class Call:
         "label",
         "owner",
         "ranks",
+        "reader",
         "single",
         "values",
     )
@@ -56,6 +57,7 @@ class Call:
         self.echo: Exception | None = None  # raised at the deadline, unless better news comes
         self.done = False
         self.owner: object = None  # keeps the engines open meanwhile
+        self.reader: int | None = None  # the caller's thread, if there is no future
 
     def with_future(self) -> Future[Any]:
         self.future = new_future()
@@ -130,7 +132,7 @@ class Ledger:
         return list(self.pending.copy().values())  # a dict is copied in one step
 
     def forget_ranks(self) -> None:
-        self.answered[:] = self.sent
+        self.answered[:], self.overdue[:] = self.sent, [0] * len(self.sent)
 
     def health(self, rank: int, pid: int | None, stopped: bool, stall_after: float) -> Health:
         if self.answered[rank] >= self.sent[rank]:

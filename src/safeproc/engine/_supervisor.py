@@ -22,6 +22,7 @@ from ._protocol import BUILD, DROP, Crew, Death, Plan, Request
 TICK_SECONDS = 0.1
 FIRST_NOTICE_SECONDS = 10.0
 
+_CLOSED = "the engines are closed"
 _NO_FRAMES = (b"",)
 _logger = logging.getLogger("safeproc")
 
@@ -59,23 +60,20 @@ class Supervisor:
 
     def run(self, call: Call, action: int, subject: str, frames: Sequence[Any]) -> Any:
         """One caller at a time reads its own replies, which spares it two thread switches."""
-        if threading.get_ident() == self._thread.ident:
+        if (caller := threading.get_ident()) == self._thread.ident:
             raise SafeprocError("a future's callback must not wait for a call; use submit there")
-        if self._backlog is not None or self._direct_lane.locked():
-            return self.submit(call, action, subject, frames).result()
-        with self._direct_lane:
-            try:
-                self._post(call, action, subject, frames)
-                while not call.done:
-                    if self._backlog is not None:
-                        time.sleep(0.005)  # a restart began just now
-                    elif answer := self.crew.receive_direct():
-                        self._ledger.settle(*answer)
-            finally:
-                self._ledger.claim(call)
-        if call.error is not None:
-            raise call.error
-        return call.result()
+        taken: list[bool] = []
+        try:
+            if self._backlog is None:
+                # In one step, or Ctrl-C could strike between taking the lane and knowing it.
+                taken += map(self._direct_lane.acquire, (False,))
+            if True in taken:
+                call.reader = caller
+                return self._run_direct(call, action, subject, frames)
+        finally:
+            if True in taken:
+                self._direct_lane.release()
+        return self.submit(call, action, subject, frames).result()
 
     def submit(
         self, call: Call, action: int, subject: Any, frames: Sequence[Any] = _NO_FRAMES
@@ -130,6 +128,9 @@ class Supervisor:
         """Gives, once, what went wrong in an engine's own clean-up."""
         self.request_close(timeout)
         if os.getpid() == self._pid and threading.get_ident() != self._thread.ident:
+            for call in self._ledger.calls():
+                if call.reader == threading.get_ident():  # beneath a signal handler that closes
+                    self._ledger.finish(call, SafeprocError(_CLOSED))
             try:
                 self._ended.wait(min(timeout + 30, threading.TIMEOUT_MAX))
             except KeyboardInterrupt:
@@ -143,6 +144,20 @@ class Supervisor:
     def close_at_exit(self, timeout: float) -> None:
         if error := self.close(timeout):
             _logger.error("%s", error)
+
+    def _run_direct(self, call: Call, action: int, subject: str, frames: Sequence[Any]) -> Any:
+        try:
+            self._post(call, action, subject, frames)
+            while not call.done:
+                if self._backlog is not None:
+                    time.sleep(0.005)  # a restart began just now
+                elif answer := self.crew.receive_direct():
+                    self._ledger.settle(*answer)
+        finally:
+            self._ledger.claim(call)
+        if call.error is not None:
+            raise call.error
+        return call.result()
 
     def _post(self, call: Call, action: int, subject: Any, frames: Sequence[Any]) -> None:
         if self._end is not None or os.getpid() != self._pid:
@@ -161,12 +176,16 @@ class Supervisor:
     ) -> None:
         call.id = 0 if action == BUILD else next(self._ids)  # so it goes ahead of the backlog
         request = Request(call.id, action, subject, call.future is None)
-        self._ledger.pending[call.id] = call
-        if self._backlog is None or action == BUILD:
-            self._ledger.note_sent(call)
-            self.crew.send(call.ranks, request, frames)
-        else:
-            self._backlog[call.id] = call, request, [bytes(frame) for frame in frames]
+        try:
+            self._ledger.pending[call.id] = call
+            if self._backlog is None or action == BUILD:
+                self._ledger.note_sent(call)
+                self.crew.send(call.ranks, request, frames)
+            else:
+                self._backlog[call.id] = call, request, [bytes(frame) for frame in frames]
+        except BaseException:
+            self._ledger.claim(call)  # or `close` would wait for its reply
+            raise
 
     def _send_drops(self) -> None:
         while self._dropped:
@@ -290,8 +309,8 @@ class Supervisor:
     def _recover(self, error: Any) -> None:
         if self.started.done() and self._restarts_left:
             _logger.warning("restarting %s: %s", self.plan.name, error)
-            self._restarts_left -= 1
             self._stop_crew(error, final=False)
+            self._restarts_left -= 1
             self._start_crew()
             return
         if self.started.done() and self.plan.max_restarts:
@@ -325,14 +344,13 @@ class Supervisor:
 
     def _wind_down(self) -> None:
         """Calls that were sent get their turn first, and then each engine may clean up."""
-        closed = SafeprocError("the engines are closed")
+        with self._lock:
+            self._end = closed = SafeprocError(_CLOSED)
         if self._build is not None or self._backlog is not None:
             self._stop_crew(closed, final=True)
             return
-        with self._lock:
-            self._end = closed
-            farewells = [Farewell(rank, self._send) for rank in self.ranks]
-        while not all(each.over for each in farewells) and time.monotonic() < self._close_by:
+        farewells = [Farewell(rank, self._send) for rank in self.ranks]
+        while self._ledger.pending and time.monotonic() < self._close_by:
             if death := self._next_death():
                 farewells[death.rank].note_death(death, self._ledger, time.monotonic())
             self._expire_calls()
