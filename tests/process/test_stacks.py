@@ -30,3 +30,10 @@ def test_a_dump_that_is_held_up_halfway_arrives_whole(monkeypatch):
         child.stdout.readline()
         collect = file.ask(child.pid, functools.partial(os.kill, child.pid))
         assert collect() == "first half, second half"
+
+
+def test_a_dump_is_read_even_after_the_wait_for_another_took_all_the_time(monkeypatch):
+    monkeypatch.setattr(_stacks, "_ANSWER_SECONDS", 0)
+    monkeypatch.setattr(_stacks, "_has_dump_signal", lambda *_: True)
+    with contextlib.closing(_stacks.StackFile()) as file:
+        assert file.ask(os.getpid(), lambda _: os.write(file.fd, b"stack"))() == "stack"

@@ -49,7 +49,7 @@ class StackFile:
                 # The signal is blocked while its handler runs, however long that is held up.
                 writing = _has_dump_signal(pid, b"SigBlk:")
                 previous, text = "" if writing else text, self._read(start)
-            return text or "(no stack: the process did not answer)"
+            return self._read(start) or "(no stack: the process did not answer)"
 
         return collect
 
