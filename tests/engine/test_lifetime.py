@@ -1,5 +1,6 @@
 """Nothing outlives its owner."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 import safeproc
+from safeproc.engine._interrupts import _Condition
 from safeproc.engine._local import LocalCrew
 
 from harness import is_gone, python, run_command, run_script, started, wait_until
@@ -193,22 +195,74 @@ def test_close_lets_another_threads_call_decode_its_result(runtime):
         assert result.result() == "decoded"
 
 
-def test_a_signal_handler_closes_without_waiting_for_the_call_beneath_it(tmp_path):
-    def close(*_):
+@contextlib.contextmanager
+def signal_during(owner, name, handler):
+    """The handler runs in the main thread, as that enters `owner.name` for the first time."""
+
+    def signal_first(*args, **kwargs):
+        if threading.current_thread() is threading.main_thread():
+            patch.undo()
+            signal.raise_signal(signal.SIGUSR1)
+        return usual(*args, **kwargs)
+
+    usual, previous = getattr(owner, name), signal.signal(signal.SIGUSR1, lambda *_: handler())
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGUSR1, previous)
+        patch.setattr(owner, name, signal_first)
+        yield
+
+
+@pytest.mark.parametrize("place", ["send", "receive_direct", "wait"])
+def test_a_signal_handler_closes_above_a_call(place, tmp_path):
+    class Tidy(Probe):
+        def close(self):
+            (tmp_path / "tidied").touch()
+
+    def handler():
         (tmp_path / "handled").touch()
         engines.close(timeout=None)
 
-    def signal_and_see_it_handled(pid):
-        os.kill(pid, signal.SIGUSR1)
-        wait_for_file(tmp_path / "handled")
+    owner, way = (_Condition, "submit") if place == "wait" else (LocalCrew, "call")
+    with safeproc.launch(Tidy) as engines, signal_during(owner, place, handler):
+        result = getattr(engines, way)("run", wait_for_file, tmp_path / "handled")
+        assert (result if way == "call" else result.result()) == [None]
+        wait_until(lambda: is_gone(engines.pids[0]))
+    assert (tmp_path / "tidied").exists()
 
-    with safeproc.launch(Probe) as engines:
-        usual = signal.signal(signal.SIGUSR1, close)
-        try:
-            with pytest.raises(safeproc.SafeprocError, match="closed"):
-                engines.call("run", signal_and_see_it_handled, os.getpid())
-        finally:
-            signal.signal(signal.SIGUSR1, usual)
+
+def test_a_signal_handler_cannot_call_into_a_half_sent_call():
+    def handler():
+        with pytest.raises(safeproc.SafeprocError, match="signal handler"):
+            engines.call("note", "inner")
+
+    with safeproc.launch(Probe) as engines, signal_during(LocalCrew, "send", handler):
+        engines.call("note", "outer")
+        assert engines.call("take_log") == [["outer"]]
+
+
+def test_the_script_waits_for_a_close_that_sigterm_began():
+    script = """
+        import os, signal, sys, time, safeproc
+        class Engine:
+            def work(self, owner):
+                os.kill(owner, signal.SIGTERM)
+                time.sleep(0.2)
+            def close(self):
+                print("cleaned up")
+        engines = safeproc.launch(Engine)
+        signal.signal(signal.SIGTERM, lambda *_: (engines.close(), sys.exit()))
+        engines.call("work", os.getpid())
+    """
+    assert run_script(script) == "[rank 0] cleaned up\n"
+
+
+def test_a_later_close_cuts_short_the_wait_for_a_ranks_threads():
+    with safeproc.launch(Probe) as engines, ThreadPoolExecutor() as pool:
+        engines.call("run", lambda: threading.Timer(600, int).start())
+        patient = pool.submit(engines.close, None)
+        wait_until(lambda: "no stack" in engines._ownership.supervisor.crew.stacks([0])[0])
+        engines.close(timeout=0)
+        assert is_gone(engines.pids[0]) and patient.result() is None
 
 
 @pytest.mark.parametrize("fault", ["segfault", "clean exit"])

@@ -83,6 +83,19 @@ def test_a_restart_by_hand_does_nothing_during_a_restart(gated):
     assert engines.call("echo", 2) == [2, 2]
 
 
+def test_a_restart_by_hand_joins_the_last_restart_as_that_begins(monkeypatch):
+    def restart_first(supervisor, *args, **kwargs):
+        monkeypatch.undo()
+        engines.restart()
+        supervisor._stop_crew(*args, **kwargs)
+
+    with safeproc.launch(Probe, max_restarts=1) as engines:
+        monkeypatch.setattr(Supervisor, "_stop_crew", restart_first)
+        with pytest.raises(WorkerDiedError):
+            engines.call("run", strike, "SIGKILL")
+        assert engines.call("echo", 1) == [1]
+
+
 def test_a_death_during_the_restart_keeps_the_calls_that_wait(gated):
     engines, gate = gated
     future = engines.submit("run", dist.get_rank)

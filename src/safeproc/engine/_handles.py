@@ -181,10 +181,12 @@ class EngineGroup(EngineHandle):
         """Give the engines `timeout` seconds to finish and to run their `close`, then end them.
 
         Nothing is left afterwards. If an engine's own clean-up failed, that is raised.
+        A future's callback, or a signal handler that has interrupted a call, only begins all this.
         """
         supervisor = self._ownership.supervisor
         error = supervisor.close(seconds_of(NEVER if timeout is None else timeout))
-        atexit.unregister(supervisor.close_at_exit)
+        if supervisor.ended.is_set():
+            atexit.unregister(supervisor.close_at_exit)
         if error is not None:
             raise error
 

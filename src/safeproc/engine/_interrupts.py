@@ -1,13 +1,15 @@
-"""Ctrl-C can strike between any two steps. These keep it out of the places where that does harm."""
+"""A signal can strike between any two steps. These keep it from doing harm there."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 
@@ -26,6 +28,13 @@ def interrupt_deferred() -> Iterator[None]:
         signal.signal(signal.SIGINT, usual)
         if struck:
             raise KeyboardInterrupt
+
+
+def has_interrupted(*functions: Callable[..., Any]) -> bool:
+    """Whether this is a signal handler above one of `functions`, or above the use of a future."""
+    uses = Future.result, Future.exception, Future.done, Future.add_done_callback, wait
+    codes = {function.__code__ for function in (*functions, *uses)}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def send_to_all(send: Callable[[int], object], ranks: Sequence[int]) -> None:
@@ -48,7 +57,7 @@ class _Condition(threading.Condition):
     def wait(self, timeout: float | None = None) -> bool:
         try:
             return super().wait(timeout)
-        except KeyboardInterrupt:
+        except BaseException:
             if not self._is_owned():  # type: ignore[attr-defined]
                 self.acquire()  # or the caller's release would hide the interrupt
             raise

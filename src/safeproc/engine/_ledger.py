@@ -43,7 +43,6 @@ class Call:
         "label",
         "owner",
         "ranks",
-        "reader",
         "single",
         "values",
     )
@@ -57,7 +56,6 @@ class Call:
         self.echo: Exception | None = None  # raised at the deadline, unless better news comes
         self.done = False
         self.owner: object = None  # keeps the engines open meanwhile
-        self.reader: int | None = None  # the caller's thread, if there is no future
 
     def with_future(self) -> Future[Any]:
         self.future = new_future()

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -24,7 +24,7 @@ from ..shm._leases import ArenaReader
 from . import _link, _rank
 from ._interrupts import send_to_all
 from ._output import STREAMS, Relay, log_levels
-from ._protocol import Answer, Death, Plan, Reply, Request
+from ._protocol import Answer, Death, Patience, Plan, Reply, Request
 
 _DIRECT_WAIT_MILLISECONDS = 20
 _TERM_SECONDS = 1.0
@@ -44,7 +44,7 @@ class LocalCrew:
             with contextlib.ExitStack() as theirs:
                 self._start(plan, method, recipe, theirs)
         except BaseException:
-            self.close(0)
+            self.close()
             raise
 
     def _start(self, plan: Plan, method: str, recipe: Any, theirs: contextlib.ExitStack) -> None:
@@ -150,21 +150,22 @@ class LocalCrew:
         pid = self._children[rank].pid
         return pid is not None and is_stopped(pid)
 
-    def close(self, patience: float) -> None:
+    def close(self, patience: Patience = None) -> None:
         with self._closing:
             self._stack_files = []
         with self._resources, contextlib.ExitStack() as ends:
             for child in self._children:
                 ends.callback(child.close)
-            if patience:
-                self._escalate(patience, signal.SIGTERM)
-                self._escalate(_TERM_SECONDS, signal.SIGKILL)
-            else:
-                self._escalate(0, signal.SIGKILL)
+            if patience is not None:
+                self._wait_for_exits(patience)
+                for child in self._children:
+                    child.signal(signal.SIGTERM)
+                deadline = time.monotonic() + _TERM_SECONDS
+                self._wait_for_exits(lambda: deadline - time.monotonic())
+            for child in self._children:
+                child.signal(signal.SIGKILL)
 
-    def _escalate(self, seconds: float, number: int) -> None:
-        deadline = time.monotonic() + seconds
+    def _wait_for_exits(self, seconds_left: Callable[[], float]) -> None:
         for child in self._children:
-            child.wait(deadline - time.monotonic())
-        for child in self._children:
-            child.signal(number)
+            while (left := seconds_left()) > 0 and not child.wait(min(left, 0.1)):
+                pass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -37,6 +37,7 @@ class Reply(msgspec.Struct, array_like=True):
 
 
 Answer = tuple[Reply, Sequence[Any]]  # with its frames
+Patience = Callable[[], float] | None  # gives the seconds left, which a later close may cut short
 
 
 @dataclasses.dataclass
@@ -86,5 +87,5 @@ class Crew(Protocol):
 
     def is_stopped(self, rank: int) -> bool: ...
 
-    def close(self, patience: float) -> None:
-        """Give the ranks `patience` seconds to leave, then end them and release everything."""
+    def close(self, patience: Patience = None) -> None:
+        """Let the ranks leave while `patience` lasts, then end them and release everything."""

@@ -15,14 +15,13 @@ from typing import Any
 
 from ..errors import DeadlineError, RemoteError, SafeprocError, WorkerDiedError
 from ._farewell import Farewell
-from ._interrupts import new_future
+from ._interrupts import has_interrupted, new_future
 from ._ledger import NEVER, Call, Health, Ledger
-from ._protocol import BUILD, DROP, Crew, Death, Plan, Request
+from ._protocol import BUILD, DROP, Crew, Death, Patience, Plan, Request
 
 TICK_SECONDS = 0.1
 FIRST_NOTICE_SECONDS = 10.0
 
-_CLOSED = "the engines are closed"
 _NO_FRAMES = (b"",)
 _logger = logging.getLogger("safeproc")
 
@@ -39,7 +38,8 @@ class Supervisor:
         self._restarts_left = plan.max_restarts
         self._ledger = Ledger(plan.world_size)
         self._ids = itertools.count(1)
-        self._lock, self._direct_lane = threading.Lock(), threading.Lock()
+        self._lock: Any = threading.RLock()  # which knows its owner
+        self._direct_lane = threading.Lock()
         self._backlog: dict[int, tuple[Call, Request, Sequence[Any]]] | None = None  # by id
         self._dropped: collections.deque[tuple[Sequence[int], int]] = collections.deque()
         self._end: SafeprocError | None = None  # what every later call raises
@@ -47,20 +47,20 @@ class Supervisor:
         self._close_by = NEVER
         self._close_error: BaseException | None = None
         self._pid = os.getpid()
-        self._ended = threading.Event()
+        self.ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="safeproc-engines", daemon=True)
         self._start_crew()
         try:
             self._thread.start()
         except RuntimeError:
-            self.crew.close(0)
+            self.crew.close()
             raise
 
     # For the callers' threads.
 
     def run(self, call: Call, action: int, subject: str, frames: Sequence[Any]) -> Any:
         """One caller at a time reads its own replies, which spares it two thread switches."""
-        if (caller := threading.get_ident()) == self._thread.ident:
+        if threading.get_ident() == self._thread.ident:
             raise SafeprocError("a future's callback must not wait for a call; use submit there")
         taken: list[bool] = []
         try:
@@ -68,7 +68,6 @@ class Supervisor:
                 # In one step, or Ctrl-C could strike between taking the lane and knowing it.
                 taken += map(self._direct_lane.acquire, (False,))
             if True in taken:
-                call.reader = caller
                 return self._run_direct(call, action, subject, frames)
         finally:
             if True in taken:
@@ -127,17 +126,18 @@ class Supervisor:
     def close(self, timeout: float) -> BaseException | None:
         """Gives, once, what went wrong in an engine's own clean-up."""
         self.request_close(timeout)
-        if os.getpid() == self._pid and threading.get_ident() != self._thread.ident:
-            for call in self._ledger.calls():
-                if call.reader == threading.get_ident():  # beneath a signal handler that closes
-                    self._ledger.finish(call, SafeprocError(_CLOSED))
-            try:
-                self._ended.wait(min(timeout + 30, threading.TIMEOUT_MAX))
-            except KeyboardInterrupt:
-                self.request_close(0)
-                self._ended.wait(5)
-                raise
-            self._thread.join(1)
+        if os.getpid() != self._pid or threading.get_ident() == self._thread.ident:
+            return None
+        if has_interrupted(Supervisor.run, Supervisor.submit):
+            return None  # the end needs what that call holds, so it comes after the handler
+        try:
+            if not self.ended.wait(min(timeout + 30, threading.TIMEOUT_MAX)):
+                return SafeprocError(f"{self.plan.name} did not close: is a callback blocking?")
+        except KeyboardInterrupt:
+            self.request_close(0)
+            self.ended.wait(5)
+            raise
+        self._thread.join(1)
         error, self._close_error = self._close_error, None
         return error
 
@@ -162,6 +162,8 @@ class Supervisor:
     def _post(self, call: Call, action: int, subject: Any, frames: Sequence[Any]) -> None:
         if self._end is not None or os.getpid() != self._pid:
             self.check_open()
+        if self._lock._is_owned():
+            raise SafeprocError("a signal handler cannot call while another call is being sent")
         with self._lock:
             if self._end is not None:
                 self.check_open()
@@ -221,7 +223,7 @@ class Supervisor:
             self._stop_crew(failure, final=True)
         finally:
             self._recipe = ()
-            self._ended.set()
+            self.ended.set()
 
     def _start_crew(self) -> None:
         self._starting_since, self._notice_after = time.monotonic(), FIRST_NOTICE_SECONDS
@@ -234,7 +236,7 @@ class Supervisor:
         try:
             self._send(self._build, BUILD, "", self._recipe)
         except BaseException:
-            self.crew.close(0)
+            self.crew.close()
             raise
         if not self._restarts_left:
             self._recipe = ()
@@ -319,7 +321,7 @@ class Supervisor:
             error = WorkerDiedError(text, *details)
         self._stop_crew(error, final=True)
 
-    def _stop_crew(self, error: SafeprocError, final: bool, patience: float = 0) -> None:
+    def _stop_crew(self, error: SafeprocError, final: bool, patience: Patience = None) -> None:
         with self._lock:
             if self._backlog is None:  # or the restart has begun, and new streams wait for it
                 self.deaths.append(error)
@@ -345,7 +347,7 @@ class Supervisor:
     def _wind_down(self) -> None:
         """Calls that were sent get their turn first, and then each engine may clean up."""
         with self._lock:
-            self._end = closed = SafeprocError(_CLOSED)
+            self._end = closed = SafeprocError("the engines are closed")
         if self._build is not None or self._backlog is not None:
             self._stop_crew(closed, final=True)
             return
@@ -363,7 +365,7 @@ class Supervisor:
             self._close_error = errors[0]
         elif late := [each.rank for each in unfinished if each.had_time(now)]:
             self._close_error = self._deadline_error("close", late, self.crew.stacks(late))
-        self._stop_crew(closed, final=True, patience=max(self._close_by - time.monotonic(), 0.001))
+        self._stop_crew(closed, final=True, patience=lambda: self._close_by - time.monotonic())
 
 
 def _log_remote_error(future: Future[Any]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..engine._interrupts import send_to_all
 from ..engine._output import log_levels
-from ..engine._protocol import BUILD, Answer, Crew, Death, Plan, Reply, Request
+from ..engine._protocol import BUILD, Answer, Crew, Death, Patience, Plan, Reply, Request
 from ..process._child import describe_exit
 from ..process._keeper import is_stopped
 from . import _placement
@@ -66,7 +66,7 @@ class RayCrew:
             for rank in range(plan.world_size):
                 self._add_actor(rank)
         except BaseException:
-            self.close(0)
+            self.close()
             raise
 
     def _add_actor(self, rank: int) -> None:
@@ -199,7 +199,7 @@ class RayCrew:
         place = self._place(rank)
         return place is not None and place.node == self._node and is_stopped(place.pid)
 
-    def close(self, patience: float) -> None:
+    def close(self, patience: Patience = None) -> None:
         """An actor does not leave by itself, so there is nothing to be patient for."""
         self._build = None
         if _session() != self._session:
