@@ -266,6 +266,29 @@ def test_ctrl_c_interrupts_a_wait_and_tells_the_others(route):
         assert route == "device" or "rank 1 was interrupted by KeyboardInterrupt" in str(error)
 
 
+def test_a_slow_rank_blames_the_one_that_gave_up_and_not_those_who_heard_it_first():
+    def case(on):
+        aside, begin_transfer = dist.new_group(), _gloo.GlooWire._begin_transfer
+
+        def interrupted(*_):
+            raise KeyboardInterrupt
+
+        def last_of_all(*args):
+            dist.barrier(aside)
+            begin_transfer(*args)
+
+        ways = {1: interrupted, 3: last_of_all}
+        _gloo.GlooWire._begin_transfer = ways.get(on.rank, begin_transfer)
+        error, _ = failure_of(on.broadcast, filled(1, SIZES[2]))
+        if on.rank != 3:
+            dist.barrier(aside)
+        return error
+
+    errors = run_cases("gloo", [case])
+    del errors[1]
+    assert all("rank 1 was interrupted by KeyboardInterrupt" in str(error) for error in errors)
+
+
 @pytest.mark.parametrize("route", ["shm", "gloo", "hosts"])
 def test_a_rank_that_leaves_tells_the_others_and_then_rests(route):
     def case(on):

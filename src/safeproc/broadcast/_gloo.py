@@ -247,6 +247,8 @@ class GlooWire:
             peer = missing.pop(rank)
             peer.receiving, peer.watched = None, False
             if _NOTE.unpack_from(peer.inbox)[2] == _FAREWELL:
+                # It was never ready, so no bytes will flow. A hang-up would put the blame on us.
+                self._in_transfer = False
                 raise self._members.farewell(rank, peer.inbox[_NOTE.size :].tobytes())
 
     def give_up(self, error: SafeprocError) -> None:
