@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 import torch
 
-from harness import script_env
+from harness import become_another_user, run_ranks, script_env
 from leaks import holdings, leaked_since, warm_up
 from loopback_ray import local_ray
 
@@ -62,6 +62,12 @@ def ray_cluster(ray_installed):
 @pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.ray)])
 def runtime(request):
     return request.param
+
+
+@pytest.fixture
+def two_users():
+    if os.geteuid() or run_ranks(lambda *_: become_another_user(), 1, init=False) != [True]:
+        pytest.skip("needs to be root, to become a second user")
 
 
 def holdings_in(ray):

@@ -1,6 +1,7 @@
 """Real processes for tests: scripts in a fresh interpreter, and ranks with a gloo group."""
 
 import contextlib
+import ctypes
 import datetime
 import os
 import re
@@ -20,6 +21,7 @@ import safeproc
 TESTS = os.path.dirname(__file__)
 ROOT = os.path.dirname(TESTS)
 EXAMPLES = os.path.join(ROOT, "examples")
+NOBODY, PR_SET_DUMPABLE = 65534, 4
 
 
 def script_env(**extra):
@@ -71,6 +73,14 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def become_another_user():
+    try:
+        os.setuid(NOBODY)
+    except OSError:
+        return False
+    return ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) == 0  # as if it had logged in
 
 
 def by_value(thing):

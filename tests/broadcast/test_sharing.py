@@ -15,24 +15,9 @@ from broadcast.routes import SIZES, filled, is_filled, memory_files, run_cases, 
 from safeproc import BroadcastError
 from safeproc.broadcast import auto_transport, broadcast_object
 
-from harness import run_ranks, wait_until
+from harness import become_another_user, run_ranks, wait_until
 
-NOBODY = 65534
-CLONE_NEWNET, PR_SET_DUMPABLE = 0x40000000, 4
-
-
-def become_another_user():
-    try:
-        os.setuid(NOBODY)
-    except OSError:
-        return False
-    return ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) == 0  # as if it had logged in
-
-
-@pytest.fixture
-def two_users():
-    if os.geteuid() or run_ranks(lambda *_: become_another_user(), 1, init=False) != [True]:
-        pytest.skip("needs to be root, to become a second user")
+CLONE_NEWNET = 0x40000000
 
 
 def all_collectives_work(on):

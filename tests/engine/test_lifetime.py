@@ -2,8 +2,11 @@
 
 import contextlib
 import gc
+import glob
 import os
+import re
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -17,7 +20,16 @@ import safeproc
 from safeproc.engine._interrupts import _Condition
 from safeproc.engine._local import LocalCrew
 
-from harness import is_gone, python, run_command, run_script, started, wait_until
+from harness import (
+    become_another_user,
+    is_gone,
+    python,
+    run_command,
+    run_ranks,
+    run_script,
+    started,
+    wait_until,
+)
 from probes import Faulty, Probe, SlowToDecode, start_children, strike, wait_for_file
 
 OWNER = """
@@ -390,3 +402,20 @@ def test_no_socket_can_be_reached_by_name():
         assert sockets and {each.family.name for each in sockets} == {"AF_UNIX"}
         for name in filter(None, (each.laddr for each in sockets)):
             assert name.startswith("/") and not os.path.exists(name)
+
+
+def test_a_second_user_cannot_connect_through_the_descriptors(two_users):
+    def connects(path):
+        with socket.socket(socket.AF_UNIX) as client:
+            return client.connect_ex(path) == 0
+
+    def work(*_):
+        as_owner = any(map(connects, handles))
+        assert become_another_user()
+        return as_owner, any(map(connects, handles))
+
+    with safeproc.launch(Probe) as engines:
+        pids = os.getpid(), *engines.pids
+        paths = [path for pid in pids for path in glob.glob(f"/proc/{pid}/fd/*")]
+        handles = [p for p in paths if re.search(r"/safeproc-\w+/socket", os.path.realpath(p))]
+        assert run_ranks(work, 1, init=False) == [(True, False)]

@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from harness import EXAMPLES, is_gone, run_command, run_script, started, wait_until
+from harness import EXAMPLES, is_gone, run_command, run_script, script_env, started, wait_until
 
 pytestmark = [pytest.mark.model, pytest.mark.timeout(400)]
 
@@ -52,12 +52,25 @@ def expected():
     return json.loads(run_script(script, env=ONE_THREAD, timeout=380).splitlines()[-1])
 
 
-def test_the_demo(expected):
+NOTE_READERS = """
+import pathlib, sys
+def note(event, args):
+    if event == "open" and "distilgpt2" in str(args[0]):
+        name = pathlib.Path("/proc/self/comm").read_text().strip()
+        pathlib.Path(__file__).with_name(name).touch()
+sys.addaudithook(note)
+"""
+
+
+def test_the_demo(expected, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NOTE_READERS)
+    env = {**ONE_THREAD, "PYTHONPATH": f"{tmp_path}:{script_env()['PYTHONPATH']}"}
     options = "--model", MODEL, "--prompt", PROMPT, "--seed=3", "--world-size=3", "--max-tokens=12"
     command = example("demo.py", *options, "--show-tokens")
-    output = run_command(command, env=ONE_THREAD, timeout=300).stdout
+    output = run_command(command, env=env, timeout=300).stdout
     assert "Launched 3 ranks" in output and "of bf16 weights over shm" in output
     assert len(expected["demo"]) == 12 and output.count(f"tokens: {expected['demo']}") == 3
+    assert [reader.name for reader in tmp_path.glob("safeproc-rank*")] == ["safeproc-rank0"]
 
 
 @pytest.mark.usefixtures("ray_installed")

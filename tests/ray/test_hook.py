@@ -1,8 +1,12 @@
 """The setup hook and runtime_env()."""
 
+import ctypes
 import json
+import os
 import sys
 import textwrap
+import threading
+import time
 
 import pytest
 
@@ -69,6 +73,30 @@ def test_without_ray_the_error_says_how_to_install_it():
                 print(error)
     """
     assert run_script(script).count('pip install ".[ray]"') == 2
+
+
+@pytest.mark.parametrize("hooked", [True, False])
+def test_a_crash_shows_every_thread_only_with_the_hook(ray, start_actor, hooked, tmp_path):
+    report = tmp_path / "stderr"
+
+    class Actor:
+        def crash(self):
+            def bystander():
+                running.set()
+                time.sleep(600)
+
+            os.dup2(os.open(report, os.O_WRONLY | os.O_CREAT), 2)
+            if hooked:
+                safeproc.ray.setup_hook()  # the cluster of the tests has none
+            running = threading.Event()
+            threading.Thread(target=bystander, daemon=True).start()
+            running.wait()
+            ctypes.string_at(0)
+
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(start_actor(Actor).crash.remote())
+    assert " in crash" in report.read_text()
+    assert (" in bystander" in report.read_text()) == hooked
 
 
 # A plain actor with no mixin, so that whatever is safe here is the hook's doing.

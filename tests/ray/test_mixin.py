@@ -127,6 +127,18 @@ def test_an_actor_runs_engines_of_its_own(ray, start_actor, kind):
     assert ray.get(actor.work.remote()) == ([0, 1], True, kind == "sync")
 
 
+def test_an_async_actor_is_bootstrapped_again_after_a_restart(ray, start_actor):
+    class Actor(SafeActorMixin):
+        async def look(self):
+            return os.getpid(), safeproc.current_worker().threads, torch.get_num_threads()
+
+    actor = start_actor(Actor, num_cpus=2, max_restarts=1, max_task_retries=-1)
+    first, *before = ray.get(actor.look.remote())
+    os.kill(first, signal.SIGKILL)
+    second, *after = ray.get(actor.look.remote(), timeout=90)
+    assert first != second and before == after == [2, 2]
+
+
 @pytest.mark.parametrize("method", ["auto", "fork"])
 def test_engines_die_with_their_actor_and_never_block_its_restart(
     ray, start_actor, method, tmp_path
