@@ -2,8 +2,11 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import functools
 import os
+import random
+import signal
 import statistics
 import tempfile
 import threading
@@ -193,20 +196,62 @@ PARTS = {
 }
 
 
-def run(part, folder, rank):
-    measure, ranks = PARTS[part]
+def join(folder, rank, ranks):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+
+
+def run(part, folder, rank):
+    measure, ranks = PARTS[part]
+    join(folder, rank, ranks)
     result = measure()
     dist.barrier()
     return result
 
 
+def wait_for_a_rank_that_dies(way, folder, rank, moment):
+    """`moment` holds the time of rank 0's death, and then how long rank 1 took to notice."""
+    join(folder, rank, 2)
+    way(1)
+    if rank == 0:
+        time.sleep(random.uniform(0.3, 0.6))  # at any point between a waiting rank's checks
+        moment.value = time.monotonic()
+        os.kill(os.getpid(), signal.SIGKILL)
+    with contextlib.suppress(safeproc.BroadcastError):
+        way(1)
+    moment.value = time.monotonic() - moment.value
+
+
+def death_to_error(way):
+    context = safeproc.get_context("fork")
+    moment = context.RawValue("d")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = [(way, folder, rank, moment) for rank in range(2)]
+        ranks = [context.Process(target=wait_for_a_rank_that_dies, args=a) for a in arguments]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+    return moment.value
+
+
+def deaths():
+    rows = []
+    for name, way in list(WAYS.items())[:2]:
+        worst = max(death_to_error(way) for _ in range(9))
+        rows.append([name, f"{duration(worst)} (target 1 s{', MISSED' * (worst > 1)})"])
+    return "A peer's death", ["way", "until the error, worst of 9"], rows
+
+
 def main():
+    parts = [*PARTS, "deaths"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     for part in parser.parse_args().only:
+        if part == "deaths":
+            table(*deaths())
+            continue
         ranks = PARTS[part][1]
         with (
             tempfile.TemporaryDirectory() as folder,

@@ -75,6 +75,17 @@ def restart():
     return statistics.median(times)
 
 
+def death_to_error():
+    times = []
+    for _ in range(9):
+        with safeproc.launch(Engine, world_size=2) as engines:
+            start = time.perf_counter()
+            with contextlib.suppress(safeproc.WorkerDiedError):
+                engines[1].call("die")
+            times.append(time.perf_counter() - start)
+    return max(times)
+
+
 def idle_share():
     """Of one core, for the owner and all its descendants together."""
     with safeproc.launch(Engine, start_method="template"):
@@ -136,6 +147,9 @@ def main():
         [what, duration(ours), f"{peer}, {duration(theirs)}", ratio(ours, theirs, target)]
         for what, ours, peer, theirs, ratio, target in cases
     ]
+    death = death_to_error()
+    target = f"(target 1 s{', MISSED' * (death > 1)})"
+    rows.append(["a rank's death to the call's error, worst of 9", duration(death), "", target])
     rows.append(["idle engine and owner", f"{idle:.1%} of a core", "", "(target 1%)"])
     table("Engines", ["what", "safeproc", "peer", "ratio"], rows)
 
