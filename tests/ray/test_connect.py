@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import broadcast
-from safeproc.ray import SafeActorMixin, connect
+from safeproc.ray import SafeActorMixin, _connect, connect
 
 from probes import Probe
 
@@ -59,6 +59,31 @@ def test_a_named_group_joins_a_trainer_to_engines(ray, start_actor, member, runt
         assert ray.get(sent) == (5, 0, 3, (0, False))
         with pytest.raises(safeproc.RemoteError, match=r"named 'wieghts', but in \['weights'\]"):
             engines.call("run", safeproc.ray.group, "wieghts")
+
+
+def test_engines_whose_death_is_noticed_late_are_waited_for_if_they_restart(
+    start_actor, member, runtime, monkeypatch
+):
+    def connect_past_a_death():
+        """Rank 0 arrives and listens, and rank 1 dies with the request unread."""
+        victims = [engines.pids[1]]
+        os.kill(victims[0], signal.SIGSTOP)
+
+        def ask_the_trainer(*args):
+            if victims:
+                engines[0].call("echo")
+                os.kill(victims.pop(), signal.SIGKILL)
+            return run_in_actor(*args)
+
+        monkeypatch.setattr(_connect, "_run_in_actor", ask_the_trainer)
+        connect([engines, trainer], name="weights")
+
+    trainer, run_in_actor = start_actor(member), _connect._run_in_actor
+    with safeproc.launch(Probe, world_size=2, runtime=runtime, max_restarts=1) as engines:
+        connect_past_a_death()
+        assert engines.call("run", lambda: safeproc.ray.group("weights").size()) == [3, 3]
+        with pytest.raises(safeproc.WorkerDiedError, match=r"rank 1, <Probe .* is dead: giving up"):
+            connect_past_a_death()
 
 
 def test_a_named_group_leaves_a_plain_actor_as_it_was_and_keeps_types(ray, start_actor):

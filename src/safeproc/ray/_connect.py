@@ -25,6 +25,12 @@ class _Member:
     identity: object
     label: str
     run: Callable[..., concurrent.futures.Future[Any]]  # a function and its arguments
+    engine: Any = None
+
+    def restarts_after(self, error: BaseException) -> bool:
+        """Ray sends a lost call to a restarted actor again, but engines do not."""
+        died = self.engine is not None and isinstance(error, WorkerDiedError)
+        return died and self.engine.health().state != "dead"
 
 
 def connect(
@@ -74,7 +80,7 @@ def _members(actors: Iterable[Any]) -> Iterator[_Member]:
             yield _Member(actor, repr(actor), functools.partial(_run_in_actor, actor))
         elif isinstance(actor, EngineHandle):
             for one in map(actor._only, actor._ranks):
-                yield _Member((one._ownership, *one._ranks), repr(one), one._run)
+                yield _Member((one._ownership, *one._ranks), repr(one), one._run, one)
         else:
             raise TypeError(f"connect takes actor handles and engine handles, not {actor!r}")
 
@@ -93,6 +99,11 @@ def _run_everywhere(
     concurrent.futures.wait(futures, deadline - time.monotonic(), "FIRST_EXCEPTION")
     for rank, future in enumerate(futures):
         if error := future.done() and future.exception():
+            if function is _arrive and members[rank].restarts_after(error):
+                # All arrive again, since its siblings restart too. Rank 0 keeps only its last
+                # port, so its two calls must not overlap.
+                concurrent.futures.wait(futures[:1], deadline - time.monotonic())
+                return _run_everywhere(members, deadline, function, *args)
             who = f"rank {rank}, {members[rank].label},"
             if isinstance(error, ray.exceptions.RayActorError | WorkerDiedError):
                 raise WorkerDiedError(f"{who} is dead: {error}", rank) from error
