@@ -59,7 +59,7 @@ def the_receiver_picks_the_device(on):
 
 
 def every_size_around_each_threshold(on):
-    for limit in (_device._INLINE_LIMIT, _shm.INLINE_LIMIT, _gloo.INLINE_LIMIT):
+    for limit in (_device._INLINE_LIMIT, _shm.INLINE_LIMIT, _gloo.ATTACH_ABOVE, _gloo.INLINE_LIMIT):
         for size in range(limit - 384, limit + 128, 64):
             assert on.broadcast(b"x" * size, 1) == b"x" * size
             assert is_filled(on.broadcast(filled(7, size), 1), 7, size)

@@ -6,6 +6,7 @@ import datetime
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -199,6 +200,57 @@ def test_a_rank_that_is_lost_in_the_middle_of_a_transfer(number):
     outcomes = run_cases("gloo", [case])
     del outcomes[1]
     assert all(seconds < SOON for _, seconds in outcomes)
+
+
+def throttle_connections():
+    """With tiny socket buffers, a large message is nearly always half across."""
+    for connection in psutil.Process().net_connections("tcp"):
+        with socket.socket(fileno=os.dup(connection.fd)) as ours:
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    dist.barrier()
+
+
+def test_bare_gloo_misses_a_death_when_a_message_is_half_across():
+    def work(rank):
+        throttle_connections()
+        tensor = filled(rank, 64 << 20)
+        message = dist.isend(tensor, 0) if rank else dist.irecv(tensor, 1)
+        if rank == 0:
+            wait_until(tensor[0].item)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError) as caught:
+            message.wait(datetime.timedelta(seconds=5))
+        return str(caught.value)
+
+    assert "Timed out" in run_ranks(work)[1]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("size", [2_000_000, 40_000_000])
+def test_a_death_is_named_at_once_when_a_message_is_half_across(size, victim):
+    def case(on):
+        tensor = filled(1, size)
+        on.broadcast(tensor)
+        throttle_connections()
+        if on.rank == victim:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        return failure_of(lambda: [on.into(tensor, timeout=30) for _ in range(10_000)])
+
+    error, seconds = run_cases("gloo", [case], world_size=2)[1 - victim]
+    assert type(error) is BroadcastError and error.rank == victim and seconds < SOON
+
+
+def test_a_rank_that_gave_up_holds_up_no_sender_of_an_attachment():
+    def case(on):
+        aside = dist.new_group()
+        if on.rank == 1:
+            failure_of(on.broadcast, timeout=0.1)
+        dist.barrier(aside)
+        # The call that rank 1 left is whole, so the second one tells.
+        return failure_of(lambda: [on.broadcast(filled(1, SIZES[1])) for _ in range(2)])
+
+    error, seconds = run_cases("gloo", [case], world_size=2)[0]
+    assert "rank 1 gave up" in str(error) and seconds < SOON
 
 
 def test_a_frozen_rank_is_named_at_the_timeout_and_then_finds_out(route):
