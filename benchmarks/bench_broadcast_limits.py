@@ -2,7 +2,6 @@
 
 import argparse
 import concurrent.futures
-import contextlib
 import functools
 import os
 import random
@@ -210,17 +209,22 @@ def run(part, folder, rank):
     return result
 
 
-def wait_for_a_rank_that_dies(way, folder, rank, moment):
+def broadcast_until_a_death(way, folder, rank, moment):
     """`moment` holds the time of rank 0's death, and then how long rank 1 took to notice."""
-    join(folder, rank, 2)
-    way(1)
-    if rank == 0:
-        time.sleep(random.uniform(0.3, 0.6))  # at any point between a waiting rank's checks
+
+    def die():
         moment.value = time.monotonic()
         os.kill(os.getpid(), signal.SIGKILL)
-    with contextlib.suppress(safeproc.BroadcastError):
-        way(1)
-    moment.value = time.monotonic() - moment.value
+
+    join(folder, rank, 2)
+    way(payload := PAYLOADS["16 MiB"]())
+    if rank == 0:
+        threading.Timer(random.uniform(0.3, 0.6), die).start()
+    try:
+        while True:
+            way(payload)
+    except safeproc.BroadcastError:
+        moment.value = time.monotonic() - moment.value
 
 
 def death_to_error(way):
@@ -228,7 +232,7 @@ def death_to_error(way):
     moment = context.RawValue("d")
     with tempfile.TemporaryDirectory() as folder:
         arguments = [(way, folder, rank, moment) for rank in range(2)]
-        ranks = [context.Process(target=wait_for_a_rank_that_dies, args=a) for a in arguments]
+        ranks = [context.Process(target=broadcast_until_a_death, args=a) for a in arguments]
         for rank in ranks:
             rank.start()
         for rank in ranks:
@@ -241,7 +245,11 @@ def deaths():
     for name, way in list(WAYS.items())[:2]:
         worst = max(death_to_error(way) for _ in range(9))
         rows.append([name, f"{duration(worst)} (target 1 s{', MISSED' * (worst > 1)})"])
-    return "A peer's death", ["way", "until the error, worst of 9"], rows
+    return (
+        "The source's death amid broadcasts of 16 MiB",
+        ["way", "until the error, worst of 9"],
+        rows,
+    )
 
 
 def main():

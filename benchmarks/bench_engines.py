@@ -80,9 +80,10 @@ def death_to_error():
     for _ in range(9):
         with safeproc.launch(Engine, world_size=2) as engines:
             start = time.perf_counter()
-            with contextlib.suppress(safeproc.WorkerDiedError):
+            try:
                 engines[1].call("die")
-            times.append(time.perf_counter() - start)
+            except safeproc.WorkerDiedError:
+                times.append(time.perf_counter() - start)
     return max(times)
 
 
