@@ -1,6 +1,7 @@
 import enum
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import broadcast
-from safeproc.ray import SafeActorMixin, _connect, connect
+from safeproc.ray import SafeActorMixin, _connect, _meeting, connect
 
-from probes import Probe
+from harness import wait_until
+from probes import Probe, strike, wait_for_file
 
 
 @pytest.fixture
@@ -84,6 +86,28 @@ def test_engines_whose_death_is_noticed_late_are_waited_for_if_they_restart(
         assert engines.call("run", lambda: safeproc.ray.group("weights").size()) == [3, 3]
         with pytest.raises(safeproc.WorkerDiedError, match=r"rank 1, <Probe .* is dead: giving up"):
             connect_past_a_death()
+        with pytest.raises(safeproc.WorkerDiedError, match="rank 1, <Probe") as caught:
+            connect([trainer, engines[0]], name="weights")
+        assert caught.value.rank == 1
+
+
+def test_an_engine_that_dies_after_it_arrived_is_waited_for(ray, start_actor, member, tmp_path):
+    def is_listening():
+        return engines[0].call("run", lambda: bool(_meeting._listeners))
+
+    trainer = start_actor(member)
+    with safeproc.launch(Probe, max_restarts=1) as engines, ThreadPoolExecutor(1) as pool:
+        trainer.run.remote(wait_for_file, tmp_path / "go")
+        # The handle's own timeout is not connect's.
+        connected = pool.submit(connect, [engines.options(timeout=0), trainer], name="weights")
+        try:
+            wait_until(lambda: connected.done() or is_listening(), timeout=60)
+            with pytest.raises(safeproc.WorkerDiedError):
+                engines.call("run", strike, "SIGKILL")
+        finally:
+            (tmp_path / "go").touch()
+        connected.result()
+        assert engines.call("run", lambda: safeproc.ray.group("weights").size()) == [2]
 
 
 def test_a_named_group_leaves_a_plain_actor_as_it_was_and_keeps_types(ray, start_actor):

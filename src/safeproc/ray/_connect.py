@@ -64,7 +64,8 @@ def connect(
 
     # Nobody waits for anybody until all have shown that they are there.
     callers_node = _meeting.this_node()
-    arrivals = _run_everywhere(members, deadline, _arrive, name, callers_node)
+    for _ in range(2):  # one that came early may have died while the last was awaited
+        arrivals = _run_everywhere(members, deadline, _arrive, name, callers_node)
     nodes, port = [node for node, _ in arrivals], arrivals[0][1]
     left = max(deadline - time.monotonic(), 1)
     meeting = Meeting(nodes[0].address, port, len(members), left, seed, name)
@@ -79,8 +80,9 @@ def _members(actors: Iterable[Any]) -> Iterator[_Member]:
         if isinstance(actor, ray.actor.ActorHandle):
             yield _Member(actor, repr(actor), functools.partial(_run_in_actor, actor))
         elif isinstance(actor, EngineHandle):
-            for one in map(actor._only, actor._ranks):
-                yield _Member((one._ownership, *one._ranks), repr(one), one._run, one)
+            for one in map(actor.options(timeout=None)._only, actor._ranks):
+                run = functools.partial(_run_in_engine, one)
+                yield _Member((one._ownership, *one._ranks), repr(one), run, one)
         else:
             raise TypeError(f"connect takes actor handles and engine handles, not {actor!r}")
 
@@ -89,6 +91,15 @@ def _run_in_actor(actor: Any, function: Callable[..., Any], *args: Any) -> Any:
     # An actor that is restarting is worth waiting for, but a meeting cannot be joined twice.
     call = actor.__ray_call__.options(max_task_retries=-1 if function is _arrive else 0)
     return call.remote(lambda _: function(*args)).future()
+
+
+def _run_in_engine(engine: Any, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return engine._run(function, *args)
+    except WorkerDiedError as error:  # reported with its rank in this group, like a later death
+        failed: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        failed.set_exception(error)
+        return failed
 
 
 def _run_everywhere(
@@ -102,7 +113,8 @@ def _run_everywhere(
             if function is _arrive and members[rank].restarts_after(error):
                 # All arrive again, since its siblings restart too. Rank 0 keeps only its last
                 # port, so its two calls must not overlap.
-                concurrent.futures.wait(futures[:1], deadline - time.monotonic())
+                if concurrent.futures.wait(futures[:1], deadline - time.monotonic()).not_done:
+                    break
                 return _run_everywhere(members, deadline, function, *args)
             who = f"rank {rank}, {members[rank].label},"
             if isinstance(error, ray.exceptions.RayActorError | WorkerDiedError):
