@@ -1,8 +1,9 @@
-"""The payloads of the broadcast benchmarks, and the ping-pong that times them."""
+"""The payloads of the broadcast benchmarks, and the two ways to time them."""
 
 import mmap
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -59,3 +60,42 @@ def ping_pong(broadcast, payload, use=None, seconds=0.25):
     warm_up = round_trips(1)
     warm_up = round_trips(3) if warm_up < seconds else warm_up
     return round_trips(min(max(int(seconds / warm_up), 1), 5000)) / 2
+
+
+class Paced(NamedTuple):
+    seconds: float  # from the start of the send until the receiver has read the object
+    source_cpu: float  # seconds for one message
+    receiver_cpu: float  # a share of a core
+
+
+def compute(seconds):
+    """A step's work, which keeps the core busy and fills its caches."""
+    weights, until = torch.ones(192, 192), time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        weights @ weights
+
+
+def paced(broadcast, payload, pause, count, skip=0):
+    """Rank 0 calls `pause` before each message to rank 1. Medians, without the first `skip`."""
+    use, moments, cpu = is_large(payload) and read_every_page, [], []
+    dist.barrier()
+    for number in range(skip + count):
+        if number == skip:
+            began, spent = time.perf_counter(), time.process_time()
+        if dist.get_rank() == 0:
+            pause()
+            before, start = time.process_time(), time.perf_counter()
+            broadcast(payload, 0)
+            cpu.append(time.process_time() - before)
+            moments.append(start)
+        else:
+            received = broadcast(None, 0)
+            if use:
+                use(received)
+            moments.append(time.perf_counter())  # one clock serves all processes of a host
+            del received
+    share = (time.process_time() - spent) / (time.perf_counter() - began)
+    dist.all_gather_object(both := [None, None], (moments[skip:], cpu[skip:], share))
+    (starts, cpu, _), (ends, _, share) = both
+    seconds = statistics.median(end - start for start, end in zip(starts, ends, strict=True))
+    return Paced(seconds, statistics.median(cpu), share)

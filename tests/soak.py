@@ -17,6 +17,8 @@ import zlib
 import numpy as np
 import psutil
 import torch
+import torch.distributed as dist
+from memory_model import run_mix
 
 import safeproc
 from safeproc import broadcast
@@ -37,6 +39,7 @@ def step_begins():
 def footprint(pid=None):
     """Descriptors, threads, and private bytes."""
     gc.collect()
+    safeproc.empty_pool()
     me = psutil.Process(pid)
     memory = me.memory_info()
     return me.num_fds(), me.num_threads(), memory.rss - memory.shared
@@ -126,6 +129,27 @@ def broadcasts(chance, count):
         for first in range(0, count, chunk):
             step_begins()
             engines.call("run", mixed_collectives, seed, first, chunk)
+            if first <= count // 5:
+                early = engines.call("run", footprint)
+        for rank, late in enumerate(engines.call("run", footprint)):
+            assert_flat(f"rank {rank}", early[rank], late)
+    assert not leaked_since(before)
+
+
+def mix_in_new_groups(seed, steps):
+    groups = [dist.new_group(), dist.new_group()]
+    run_mix(seed, steps, groups)
+    for group in groups:
+        dist.destroy_process_group(group)
+
+
+def results(chance, count):
+    """Four threads of each rank receive, hold, write, drop and fork, while system calls fail."""
+    before, chunk = holdings(), min(count, 500)
+    with safeproc.launch(Probe, world_size=3, start_method="fork") as engines:
+        for first in range(0, count, chunk):
+            step_begins()
+            engines.call("run", mix_in_new_groups, chance.random(), chunk)
             if first <= count // 5:
                 early = engines.call("run", footprint)
         for rank, late in enumerate(engines.call("run", footprint)):
@@ -268,6 +292,7 @@ def restarts(chance, count):
 PARTS = {
     "cycles": (cycles, 1000),
     "broadcasts": (broadcasts, 1_000_000),
+    "results": (results, 20_000),
     "faults": (faults, 500),
     "restarts": (restarts, 300),
 }

@@ -54,7 +54,7 @@ def test_the_result_is_exact_and_the_source_may_change_at_once(address):
 def test_both_sides_must_allow_a_pickle_and_a_bad_message_spoils_nothing(address):
     with pair(address) as (one, other):
         with pytest.raises(TypeError, match="allow_pickle=True"):
-            send_object(one, [torch.ones(2), Box(1)])
+            send_object(one, [torch.ones(2), range(1)])
         one.send_multipart([b"not ours", b"at all"])
         for _ in range(2):
             send_object(one, Box(message()), allow_pickle=True)
@@ -107,3 +107,26 @@ def test_the_example():
     out = run_command([sys.executable, Path(__file__).parents[1] / "examples/zmq_worker.py"]).stdout
     samples = re.findall(r"worker \d sampled (\[.*\])", out)
     assert len(samples) == len(set(samples)) == out.count("refused a pickle: the frames hold") == 2
+
+
+def test_a_typed_message_and_a_wrong_argument_that_loses_none(address):
+    with pair(address) as (one, other):
+        for _ in range(2):
+            send_object(one, [Box(message())])
+        for wrong in ({"type": "Box"}, {"type": Box(1)}, {"allow_pickle": "False"}):
+            with pytest.raises(TypeError):
+                recv_object(other, **wrong)
+        with pytest.raises(TypeError, match="allow_pickle"):
+            send_object(one, range(1), allow_pickle="False")
+        assert_same(recv_object(other, type=list[Box]), [Box(message())])
+        with pytest.raises(ValueError, match="the message is no Box"):
+            recv_object(other, type=Box)
+
+
+def test_a_typed_message_on_an_asyncio_socket(address):
+    async def main():
+        with pair(address, zmq.asyncio.Context) as (one, other):
+            await send_object(one, Box(message()))
+            return await recv_object(other, type=Box)
+
+    assert_same(asyncio.run(main()), Box(message()))

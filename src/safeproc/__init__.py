@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .process._context import get_context
     from .process._guard import fork_guard, install_fork_guard
     from .process._hazards import Hazard, fork_hazards
+    from .shm import empty_pool
     from .worker import Worker, bootstrap, current_worker
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "WorkerDiedError",
     "bootstrap",
     "current_worker",
+    "empty_pool",
     "fork_guard",
     "fork_hazards",
     "get_context",
@@ -55,6 +57,7 @@ _HOMES = {
     "process._context": ("get_context",),
     "process._guard": ("fork_guard", "install_fork_guard"),
     "process._hazards": ("Hazard", "fork_hazards"),
+    "shm": ("empty_pool",),
     "worker": ("Worker", "bootstrap", "current_worker"),
 }
 

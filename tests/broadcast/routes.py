@@ -23,7 +23,7 @@ ROUTES = {
     "device": ("group", "shm", (False, "cpu")),
     "mixed": ("auto", "shm", (True, "cpu")),
 }
-# Sizes in bytes that fit a note, need a segment, and need several gloo messages.
+# Sizes in bytes that fit a header, need a few chunks of a ring, and need many.
 SIZES = (8, 300_000, 3_000_000)
 
 

@@ -13,10 +13,10 @@ from codec import kinds, strategies
 from codec.kinds import Box, assert_same, ramp
 from hypothesis import given, settings
 
-from safeproc import BroadcastError
-from safeproc.broadcast import _device, _gloo, _shm
+from safeproc import BroadcastError, empty_pool
+from safeproc.broadcast import _device, _gloo, _transport, _tree
 from safeproc.codec import decode, encode
-from safeproc.shm import _arena, _leases
+from safeproc.shm import _pool, _retention
 
 from harness import run_ranks, wait_until
 
@@ -59,21 +59,40 @@ def the_receiver_picks_the_device(on):
 
 
 def every_size_around_each_threshold(on):
-    for limit in (_device._INLINE_LIMIT, _shm.INLINE_LIMIT, _gloo.ATTACH_ABOVE, _gloo.INLINE_LIMIT):
+    for limit in (_device.ROW_SIZE, _transport.INLINE_LIMIT, 128 << 10, _pool.POOL_FROM):
         for size in range(limit - 384, limit + 128, 64):
             assert on.broadcast(b"x" * size, 1) == b"x" * size
             assert is_filled(on.broadcast(filled(7, size), 1), 7, size)
 
 
 def many_small_tensors_among_large_ones(on):
-    _gloo.PIECE_SIZE, _device.BUCKET_SIZE = 700_001, 500_001
-    sizes = [30_000] * 90 + [_gloo.BUNDLE_BELOW - 1, _gloo.BUNDLE_BELOW, SIZES[2], 1]
-    got = on.broadcast([filled(n, size) for n, size in enumerate(sizes)], 3)
-    assert [is_filled(tensor, n, sizes[n]) for n, tensor in enumerate(got)] == [True] * len(sizes)
+    _device.BUCKET_SIZE = 500_032
+    sizes = [30_001] * 300 + [_gloo.JOIN_BELOW - 1, _gloo.JOIN_BELOW, _tree.BATCH_SIZE + 5, 1]
+    sizes += [_tree.BATCH_SIZE - 64, 7]
+    got = on.broadcast([filled(n % 251, size) for n, size in enumerate(sizes)], 3)
+    assert [is_filled(t, n % 251, sizes[n]) for n, t in enumerate(got)] == [True] * len(sizes)
+
+
+def bytes_keep_their_places_round_the_ring(on):
+    noise = np.random.default_rng(0).integers(0, 256, 40 << 20, np.uint8)
+    for size in (5_000_001, 40 << 20, 1 << 20, 13_000_000, 16 << 20, 300_001):
+        got = on.broadcast([noise[:size], noise[:3], noise[-size // 7 :]], 1)
+        assert np.array_equal(got[0], noise[:size]) and np.array_equal(got[2], noise[-size // 7 :])
+
+
+def headers_of_any_length(on):
+    """Several payloads that each fit a header do not fit one together."""
+    parts = [bytes([rank]) * 30_000 for rank in range(4)]
+    assert on.all_gather(parts[on.rank]) == parts
+    for src in range(4):
+        assert on.scatter(parts, src) == parts[on.rank]
+    assert on.gather(parts[on.rank], 2) == (parts if on.rank == 2 else None)
+    arrays = on.all_gather([np.full(130, on.rank, "u1") for _ in range(20_000 >> on.rank)])
+    assert [{int(array[-1]) for array in each} for each in arrays] == [{0}, {1}, {2}, {3}]
 
 
 def any_number_of_results_can_be_held(on):
-    _leases.MAX_LEASES = 10
+    _pool.MAX_BLOCKS = 10
     held = [on.broadcast((filled(n, SIZES[1]), np.full(SIZES[1], n, "u1"))) for n in range(30)]
     for n, (tensor, array) in enumerate(held):
         assert is_filled(tensor, n, SIZES[1]) and (array == n).all()
@@ -117,6 +136,8 @@ def test_exact_and_yours(route):
         every_size_around_each_threshold,
         a_fork_keeps_its_view_and_cannot_use_the_group,
         many_small_tensors_among_large_ones,
+        bytes_keep_their_places_round_the_ring,
+        headers_of_any_length,
         any_number_of_results_can_be_held,
         generated_objects,
     ]
@@ -137,16 +158,21 @@ def test_control_torch_scrambles_a_column_and_loses_fp8():
 
 
 @pytest.mark.parametrize("route", ["shm", "hosts"])
-def test_pools_give_their_memory_back_after_a_burst(route):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_memory_goes_back_after_a_burst(route, by_hand):
     def burst(on):
-        _arena.IDLE_SECONDS = 0.02
+        _retention.MIN_KEEP_SECONDS = 500 if by_hand else 0.5
         idle = shared_bytes()
         dist.barrier()
         held = [on.broadcast(filled(n, SIZES[2]), 1) for n in range(8)]
-        assert shared_bytes() > idle + 8 * SIZES[2]
+        assert on.rank == 1 or not _pool._pool.is_empty()
+        assert not by_hand or shared_bytes() > idle + SIZES[2]
         dist.barrier()
-        del held
-        return wait_until(lambda: shared_bytes() == idle)
+        if by_hand:
+            empty_pool()
+        wait_until(lambda: shared_bytes() == idle and _pool._pool.is_empty())
+        dist.barrier()
+        return is_filled(held[5], 5, SIZES[2]) and is_filled(on.broadcast(held[2], 1), 2, SIZES[2])
 
     assert run_cases(route, [burst]) == [True] * 4
 

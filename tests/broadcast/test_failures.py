@@ -19,7 +19,7 @@ import torch.distributed as dist
 from broadcast.routes import SIZES, filled, is_filled, run_cases, take
 
 from safeproc import BroadcastError, DeadlineError, broadcast
-from safeproc.broadcast import _channel, _gloo
+from safeproc.broadcast import _channel, _gloo, _tree
 
 from harness import run_command, run_ranks, wait_until
 
@@ -186,7 +186,7 @@ def test_a_rank_that_is_lost_in_the_middle_of_a_transfer(number):
     def case(on):
         relay = psutil.Process(on.all_gather(os.getpid())[1])  # rank 3 gets the bytes from it
         if on.rank == 1:
-            _gloo.GlooWire._receive = lambda *_: os.kill(os.getpid(), number)
+            _gloo.Endpoint.receive_batches = lambda *_: os.kill(os.getpid(), number)
         dist.barrier()
         timeout = 1.5 if number == signal.SIGSTOP else None
         tensor = filled(1, SIZES[2])
@@ -240,14 +240,13 @@ def test_a_death_is_named_at_once_when_a_message_is_half_across(size, victim):
     assert type(error) is BroadcastError and error.rank == victim and seconds < SOON
 
 
-def test_a_rank_that_gave_up_holds_up_no_sender_of_an_attachment():
+def test_a_rank_that_gave_up_holds_up_no_sender_of_a_large_payload():
     def case(on):
         aside = dist.new_group()
         if on.rank == 1:
             failure_of(on.broadcast, timeout=0.1)
         dist.barrier(aside)
-        # The call that rank 1 left is whole, so the second one tells.
-        return failure_of(lambda: [on.broadcast(filled(1, SIZES[1])) for _ in range(2)])
+        return failure_of(on.broadcast, filled(1, SIZES[1]))
 
     error, seconds = run_cases("gloo", [case], world_size=2)[0]
     assert "rank 1 gave up" in str(error) and seconds < SOON
@@ -260,14 +259,15 @@ def test_a_frozen_rank_is_named_at_the_timeout_and_then_finds_out(route):
         dist.barrier()
         if on.rank == 3:
             os.kill(os.getpid(), signal.SIGSTOP)
-            if route in ("gloo", "device"):  # the call that it missed is whole, and still there
+            if route == "device":  # the call that it missed is whole, and still there
                 assert on.broadcast() == "first"
+            time.sleep(0.2)  # for its threads to hear the news
             return failure_of(on.broadcast, timeout=0.5)
         frozen = psutil.Process(pids[3])
         wait_until(lambda: frozen.status() == psutil.STATUS_STOPPED)
         dist.barrier(others)
-        # Rank 2 shares its host. Shared memory takes its error to the others, who wait no longer.
-        timeout = 1 if on.rank == 2 or route in ("gloo", "device") else None
+        # Rank 2 shares its host. Its error reaches the others, who wait no longer.
+        timeout = 1 if on.rank == 2 or route == "device" else None
         outcome = failure_of(on.broadcast, "first", timeout=timeout)
         dist.barrier(others)
         frozen.resume()
@@ -307,7 +307,7 @@ def test_ctrl_c_interrupts_a_wait_and_tells_the_others(route):
             outcome = failure_of(on.broadcast)
         dist.barrier(aside)
         if on.rank != 1:
-            timeout = 0.5 if route == "device" else None  # a device backend carries no farewell
+            timeout = 0.5 if route == "device" else None  # a device backend carries no news
             outcome = failure_of(on.broadcast, filled(1, SIZES[2]), timeout=timeout)
         return outcome
 
@@ -320,18 +320,19 @@ def test_ctrl_c_interrupts_a_wait_and_tells_the_others(route):
 
 def test_a_slow_rank_blames_the_one_that_gave_up_and_not_those_who_heard_it_first():
     def case(on):
-        aside, begin_transfer = dist.new_group(), _gloo.GlooWire._begin_transfer
+        aside, deliver = dist.new_group(), _tree.TreeTransport._deliver
 
         def interrupted(*_):
             raise KeyboardInterrupt
 
         def last_of_all(*args):
             dist.barrier(aside)
-            begin_transfer(*args)
+            deliver(*args)
 
         ways = {1: interrupted, 3: last_of_all}
-        _gloo.GlooWire._begin_transfer = ways.get(on.rank, begin_transfer)
-        error, _ = failure_of(on.broadcast, filled(1, SIZES[2]))
+        _tree.TreeTransport._deliver = ways.get(on.rank, deliver)
+        # Twice, since rank 2 may have the whole object before the others give up.
+        error, _ = failure_of(lambda: [on.broadcast(filled(1, SIZES[2])) for _ in range(2)])
         if on.rank != 3:
             dist.barrier(aside)
         return error

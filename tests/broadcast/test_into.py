@@ -115,6 +115,7 @@ def nothing_is_written_unless_all_ranks_match(on):
         def get_extra_state(self):
             return torch.zeros(4)
 
+    (shrunk := torch.zeros(4)).untyped_storage().resize_(4)
     (freed := torch.zeros(4)).untyped_storage().resize_(0)
     for text, second in [
         (r"b is torch.float32 \[2, 2\], but torch.float32 \[4\]", {"b": torch.zeros(2, 2)}),
@@ -122,6 +123,7 @@ def nothing_is_written_unless_all_ranks_match(on):
         ("b is missing.*c is torch.float32", {"c": torch.zeros(4)}),
         ("b is a ndarray", {"b": np.zeros(4)}),
         ("b has no memory", {"b": freed}),
+        ("b has no memory", {"b": shrunk}),
         ("b is expanded", {"b": torch.zeros(1).expand(4)}),
         ("b is not a dense tensor", {"b": torch.zeros(4, device="meta")}),
         ("b is not a dense tensor", {"b": Wrapper(torch.zeros(4))}),
@@ -134,14 +136,14 @@ def nothing_is_written_unless_all_ranks_match(on):
         assert caught.value.rank == 3 and is_filled(tree["a"], on.rank, 4)
 
 
-def buckets_bound_the_shared_memory(on):
-    tensor = on.into(filled(on.rank, 20 << 20), bucket_bytes=1 << 20)
-    assert is_filled(tensor, 0, 20 << 20) and shared_bytes() < 6 << 20
+def the_shared_memory_is_one_ring(on):
+    tensor = on.into(filled(on.rank, 60 << 20), bucket_bytes=1 << 20)
+    assert is_filled(tensor, 0, 60 << 20) and shared_bytes() < 18 << 20
 
 
 def test_broadcast_into(route):
     cases = [
-        buckets_bound_the_shared_memory,
+        the_shared_memory_is_one_ring,
         nothing_is_written_unless_all_ranks_match,
         a_module_or_its_state_dict,
         every_dtype_dense_or_strided,

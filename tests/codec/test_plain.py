@@ -91,6 +91,16 @@ def test_what_is_not_plain_is_refused_by_name(thing):
         encode({"key": [thing]})
 
 
+@pytest.mark.parametrize("text", ["False", "", b"0", [False]])
+def test_allow_pickle_refuses_what_is_no_truth_value(text):
+    for use in (codec.encode, codec.decode):
+        with pytest.raises(TypeError, match="allow_pickle must be True or False"):
+            use(codec.encode(range(3)), allow_pickle=text)
+    for off in (0, np.False_, None):
+        with pytest.raises(ValueError, match="hold a pickle"):
+            codec.decode(codec.encode(range(3), allow_pickle=1), allow_pickle=off)
+
+
 def test_a_pickle_does_not_run(tmp_path):
     class Trap:
         def __reduce__(self):

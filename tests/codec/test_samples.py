@@ -73,6 +73,21 @@ def cached():
     return Reference()
 
 
+def rank_bound():
+    """As a DTensor's mesh goes, but of a class whose state does not change with torch."""
+
+    class Reference:
+        def __reduce__(self):
+            return _rebuild.rank_bound, (Box, 3), {"content": 5}
+
+    return Reference()
+
+
+def dense():
+    """A pickle that takes its rebuild function from the memo."""
+    return {"tensors": [ramp(3), ramp(2, 3)], "text": ["again"] * 2}
+
+
 def code_of_python_310():
     return eval("lambda x: x + 1", {})
 
@@ -82,7 +97,7 @@ def opened(name):
     return decode(frames, allow_pickle=name != "plain")
 
 
-@pytest.mark.parametrize("make", [plain, pickled, mkldnn])
+@pytest.mark.parametrize("make", [plain, pickled, mkldnn, dense])
 def test_a_sample_opens(make):
     if make is mkldnn and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no mkldnn")
@@ -104,6 +119,10 @@ def test_a_cached_function_is_cached_again():
     assert [function(-2), function(-2)] == [2, 2] and function.cache_info() == (1, 1, 3, 1)
 
 
+def test_what_belongs_to_a_rank_opens_outside_any_group():
+    assert opened("rank_bound").content == 5
+
+
 def test_code_opens_only_on_the_python_that_compiled_it():
     if sys.version_info[:2] == (3, 10):
         assert opened("code_of_python_310")(1) == 2
@@ -121,6 +140,7 @@ def test_the_samples_name_every_function_that_frames_can(module, unnamed):
 
 
 if __name__ == "__main__":
-    for make in (plain, pickled, mkldnn, generator, definition, cached, code_of_python_310):
+    makers = [plain, pickled, mkldnn, generator, definition, cached, code_of_python_310]
+    for make in [*makers, rank_bound, dense]:
         if not (path := FOLDER / f"{make.__name__}_v1.msgpack").exists():
             path.write_bytes(msgspec.msgpack.encode(encode(make(), allow_pickle=make is not plain)))

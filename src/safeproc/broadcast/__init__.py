@@ -3,7 +3,7 @@
 They unpickle what the group's members send, as torch's do.
 """
 
-from ._drop_ins import broadcast_object_list, broadcast_pyobj
+from ._drop_ins import broadcast_object_list, broadcast_pyobj, recv_object_list, send_object_list
 from ._into import broadcast_into
 from ._objects import (
     all_gather_object,
@@ -21,5 +21,7 @@ __all__ = [
     "broadcast_object_list",
     "broadcast_pyobj",
     "gather_object",
+    "recv_object_list",
     "scatter_object",
+    "send_object_list",
 ]

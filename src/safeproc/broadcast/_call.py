@@ -1,4 +1,4 @@
-"""One collective call: its arguments, its rounds, and how it fails on all ranks together."""
+"""One collective call: its arguments, its exchanges, and how it fails on all ranks together."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numbers
 import operator
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -20,12 +20,12 @@ from ..codec._pickling import dump
 from ..errors import BroadcastError
 from ._channel import Channel, gather_plain
 from ._device import transfer
-from ._wire import EVERYONE, TROUBLE, Parcel, Parcels, Wire
+from ._transport import EVERYONE, FAILED, Buffers, Incoming, Outgoing, Transport
 
 T = TypeVar("T")
 
 # A tag is one of these plus 16 times the rank that the call names.
-EXPLAIN, BROADCAST, ALL_GATHER, GATHER, SCATTER, INTO, CONNECT = range(2, 9)
+EXPLAIN, BROADCAST, ALL_GATHER, GATHER, SCATTER, INTO, CONNECT, SEND = range(2, 10)
 _CALLS = {
     BROADCAST: "broadcast_object from rank {}",
     ALL_GATHER: "all_gather_object",
@@ -49,7 +49,7 @@ class InStepError(Exception):
 def root_of(channel: Channel, rank: Any, group_rank: Any, word: str) -> int:
     """The group rank for `src` or `dst`, which is a global rank, as in torch."""
     if group_rank is None:
-        root = channel.places.get(rank if type(rank) is int else _integer(rank, word))
+        root = channel.places.get(_integer(rank, word))
         if root is None:
             raise ValueError(f"{word}={rank} is not in the group, whose ranks are {channel.names}")
         return root
@@ -81,33 +81,29 @@ def seconds_of(timeout: Any) -> float:
 
 def run(
     channel: Channel,
-    transport: str,
+    name: str,
     timeout: Any,
-    rounds: Callable[[Channel, Wire, int, float | None, Any], T],
+    body: Callable[[Channel, Transport, int, float | None, Any], T],
     tag: int,
     argument: Any,
 ) -> T | None:
-    """Run `rounds` with the group to itself. None in a world of one, which has no rounds."""
+    """Run `body` with the group to itself. None in a world of one, which exchanges nothing."""
     deadline = None if timeout is None else time.monotonic() + seconds_of(timeout)
-    wire = channel.wires.get(transport)
-    if wire is None:
-        given, transport = transport, str(transport).strip().lower()
-        if transport not in _TRANSPORTS:
+    transport = channel.transports.get(name)
+    if transport is None:
+        given, name = name, str(name).strip().lower()
+        if name not in _TRANSPORTS:
             raise ValueError(f"transport must be one of {', '.join(_TRANSPORTS)}, not {given!r}")
         if channel.size == 1:
             return None
     if channel.failure is not None:
-        raise BroadcastError(
-            f"this group is out of use, so make a new one; earlier, {channel.failure}",
-            getattr(channel.failure, "rank", None),
-        )
+        channel.check_usable()
     try:
         if not channel.in_use.acquire(False):
             raise InStepError(BroadcastError("another thread is in a collective on this group"))
         try:
-            return rounds(
-                channel, wire or _open(channel, transport, tag, deadline), tag, deadline, argument
-            )
+            transport = transport or _open(channel, name, tag, deadline)
+            return body(channel, transport, tag, deadline, argument)
         finally:
             channel.in_use.release()
     except InStepError as carrier:
@@ -117,47 +113,49 @@ def run(
         raise
 
 
-def _open(channel: Channel, transport: str, tag: int, deadline: float | None) -> Wire:
-    wire = channel.open(transport, deadline)
-    if wire is not None:
-        return wire
-    if "auto" not in channel.wires:
-        raise explain(channel, channel.wires["group"], tag, deadline)
+def _open(channel: Channel, name: str, tag: int, deadline: float | None) -> Transport:
+    transport = channel.open(name, deadline)
+    if transport is not None:
+        return transport
+    if "auto" not in channel.transports:
+        raise explain(channel, channel.transports["group"], tag, deadline)
     raise InStepError(BroadcastError(f"the ranks cannot all share memory{channel.obstacle}"))
 
 
 def exchange(
     channel: Channel,
-    wire: Wire,
+    transport: Transport,
     tag: int,
     deadline: float | None,
-    parcel: Parcel | None,
-    to: int = EVERYONE,
-    into: Parcel | None = None,
-) -> Parcels:
-    parcels = wire.exchange(tag, parcel, to, deadline, into)
-    if parcels is None:
-        raise explain(channel, wire, tag, deadline)
-    return parcels
+    outgoing: Outgoing,
+    into: Buffers | None = None,
+) -> Incoming:
+    incoming = transport.exchange(tag, outgoing, deadline, into)
+    if incoming is None:
+        raise explain(channel, transport, tag, deadline)
+    return incoming
 
 
 def refuse(
-    channel: Channel, wire: Wire, tag: int, deadline: float | None, cause: Exception
+    channel: Channel, transport: Transport, tag: int, deadline: float | None, cause: Exception
 ) -> InStepError:
-    """Take part in the round that the others wait in, and make them all raise."""
-    wire.exchange(TROUBLE, None, EVERYONE, deadline)
-    text = "".join(traceback.format_exception_only(cause)).strip()
-    carrier = explain(channel, wire, tag, deadline, text)
+    """Take part in the exchange that the others wait in, and make them all raise."""
+    transport.exchange(FAILED, {}, deadline)
+    carrier = explain(channel, transport, tag, deadline, summary_of(cause))
     carrier.__cause__ = cause
     return carrier
 
 
+def summary_of(error: Exception) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
 def explain(
-    channel: Channel, wire: Wire, tag: int, deadline: float | None, cause: str = ""
+    channel: Channel, transport: Transport, tag: int, deadline: float | None, cause: str = ""
 ) -> InStepError:
-    """After a round that went wrong, the ranks tell each other what they were doing."""
+    """After an exchange that went wrong, the ranks tell each other what they were doing."""
     call = _CALLS[tag % 16].format(channel.names[tag // 16])
-    reports = gather_plain(wire, EXPLAIN, channel.rank, (call, cause), deadline) or []
+    reports = gather_plain(transport, EXPLAIN, channel.rank, (call, cause), deadline) or []
     named = list(zip(channel.names, reports, strict=True))
     for name, (their_call, their_cause) in named:
         if their_cause:
@@ -169,52 +167,67 @@ def explain(
     return InStepError(BroadcastError(f"the ranks disagree on the {subject}: {calls}", other))
 
 
-def encode(channel: Channel, wire: Wire, tag: int, deadline: float | None, obj: Any) -> Frames:
+def send_objects(
+    channel: Channel,
+    transport: Transport,
+    tag: int,
+    deadline: float | None,
+    objects: dict[int, Any],
+) -> Incoming:
+    """Encode each object for its receiver, in place, and exchange them."""
+    device_type = channel.device_type
     try:
-        frames: Frames = dump(obj, channel.device_type)
-        if channel.device_type is not None:
-            device = channel.device()
-            frames.on_device = [flat.to(device) for flat in frames.on_device]
-            frames.append(array.array("Q", map(len, frames.on_device)).tobytes())
+        for to in objects:
+            obj = objects[to]
+            objects[to] = (
+                encode_for_device(channel, obj) if device_type else dump(obj, None, True, False)
+            )
     except Exception as error:
-        raise refuse(channel, wire, tag, deadline, error) from error
+        raise refuse(channel, transport, tag, deadline, error) from error
+    incoming = transport.exchange(tag, objects, deadline, None)
+    if incoming is None:
+        raise explain(channel, transport, tag, deadline)
+    if device_type:
+        _send_on_device(channel, transport, tag, deadline, objects, incoming)
+    return incoming
+
+
+def encode_for_device(channel: Channel, obj: Any) -> Frames:
+    """A last frame has the sizes of the tensors that go from device to device."""
+    frames: Frames = dump(obj, channel.device_type, True)
+    frames.on_device = [flat.to(channel.device()) for flat in frames.on_device]
+    frames.append(array.array("Q", map(len, frames.on_device)).tobytes())
     return frames
 
 
-def deliver(
-    channel: Channel, wire: Wire, tag: int, deadline: float | None, frames: Frames | None, to: int
-) -> Parcels:
-    """One round of encoded objects. With a device backend, a last frame holds the device bytes."""
-    parcels = wire.exchange(tag, frames, to, deadline)
-    if parcels is None:
-        raise explain(channel, wire, tag, deadline)
-    if channel.device_type is not None:
-        _deliver_on_device(
-            channel, wire, tag, deadline, frames.on_device if frames else (), to, parcels
-        )
-    return parcels
+def room_on_device(channel: Channel, sizes: Any) -> list[torch.Tensor]:
+    empty = functools.partial(torch.empty, dtype=torch.uint8, device=channel.device())
+    return [empty(size) for size in array.array("Q", bytes(sizes))]
 
 
-def _deliver_on_device(
+def _send_on_device(
     channel: Channel,
-    wire: Wire,
+    transport: Transport,
     tag: int,
     deadline: float | None,
-    outgoing: Sequence[torch.Tensor],
-    to: int,
-    parcels: Parcels,
+    outgoing: dict[int, Frames],
+    incoming: Incoming,
 ) -> None:
-    """Replace the last frame of each parcel, which has sizes, with the bytes themselves."""
-    if to == EVERYONE and not outgoing and not any(frames[-1] for frames in parcels.values()):
+    """Replace the last frame from each sender, which has sizes, with the bytes themselves."""
+    to_everyone = tag % 16 not in (GATHER, SCATTER)
+    if to_everyone and not any(frames[-1] for frames in (*outgoing.values(), *incoming.values())):
         return  # an empty frame stands for no tensors as well
     try:
-        empty = functools.partial(torch.empty, dtype=torch.uint8, device=channel.device())
-        for frames in parcels.values():
-            frames[-1] = [empty(size) for size in array.array("Q", bytes(frames[-1]))]
+        for frames in incoming.values():
+            frames[-1] = room_on_device(channel, frames[-1])
     except Exception as error:
-        raise refuse(channel, wire, tag, deadline, error) from error
+        raise refuse(channel, transport, tag, deadline, error) from error
     # A transfer cannot be called off, so it starts only when every receiver has found room.
-    exchange(channel, wire, tag, deadline, None)
-    for sender in range(channel.size):
-        flats = parcels[sender][-1] if sender in parcels else ()
-        transfer(channel.members.group(), outgoing if sender == channel.rank else flats, sender, to)
+    exchange(channel, transport, tag, deadline, {})
+    group, me = channel.members.group(), channel.rank
+    for sender in sorted({me, *incoming}):
+        if sender == me:
+            for to, encoded in outgoing.items():
+                transfer(group, encoded.on_device, me, to)
+        else:
+            transfer(group, incoming[sender][-1], sender, EVERYONE if to_everyone else me)

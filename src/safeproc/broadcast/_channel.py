@@ -1,4 +1,4 @@
-"""What is kept for each process group: its wires, and whether its ranks are still in step."""
+"""What is kept for each process group: its transports, and whether its ranks are still in step."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ import os
 import pickle
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..errors import BroadcastError, DeadlineError, SafeprocError
+from ..shm import empty_pool
 from ..tensors._devices import accelerator_type
-from ._device import DeviceWire
-from ._gloo import GlooWire
-from ._hosts import HostsWire
-from ._shm import ShmWire, host_key
-from ._wire import EVERYONE, Members, Wire
+from ._device import DeviceTransport
+from ._gloo import GROUP_TAG, HOSTS_TAG
+from ._shm import Host, host_key, new_address
+from ._transport import EVERYONE, Members, Transport
+from ._tree import TreeTransport
 
 _SET_UP = 1  # a tag
 _logger = logging.getLogger("safeproc.broadcast")
@@ -38,80 +40,84 @@ class Channel:
             sorted(known, key=known.__getitem__) if known else list(range(self.size))
         )
         self.places = {name: rank for rank, name in enumerate(self.names)}
-        self.wires: dict[str, Wire] = {}
+        self.transports: dict[str, Transport] = {}
         self.in_use = threading.Lock()
+        self.pair_locks: dict[tuple[int | None, int], threading.Lock] = {}  # by sender and receiver
         self.failure: SafeprocError | None = None
         self.route, self.obstacle = "shm", ""
         self.device_type: str | None = None  # of the tensors that go from device to device
         self._pid = os.getpid()
         if self.size > 1:
             self.has_gloo, self.device_type = _backends(group)
-            timeout = _timeout(group, "cpu" if self.has_gloo else self.device_type)
-            self.members = Members(self.rank, self.names, weakref.ref(group), timeout)
+            alive = weakref.ref(group)
+            timeout = functools.partial(
+                _timeout, alive, "cpu" if self.has_gloo else self.device_type
+            )
+            self.members = Members(self.rank, self.names, alive, timeout)
 
     def device(self) -> torch.device:
         """This rank's own device, so that no context is made on another rank's."""
         bound = getattr(self.members.group(), "bound_device_id", None)
         return bound or torch.device(self.device_type or "cpu")
 
-    def open(self, transport: str, deadline: float | None) -> Wire | None:
+    def open(self, name: str, deadline: float | None) -> Transport | None:
         """The first use of a transport is a collective itself. None if the ranks disagree."""
-        if "group" not in self.wires:
-            everyone = range(self.size)
-            self.wires["group"] = (
-                GlooWire(self.members, everyone, lane=0)
+        if "group" not in self.transports:
+            self.transports["group"] = (
+                TreeTransport(self.members, range(self.size), None, GROUP_TAG)
                 if self.has_gloo
-                else DeviceWire(self.members, self.device())
+                else DeviceTransport(self.members, self.device())
             )
-        if transport != "group" and "auto" not in self.wires:
+        if name != "group" and "auto" not in self.transports:
             if not self._share_memory(deadline):
                 return None
             _logger.info("ranks %s use %s%s", self.names, self.route, self.obstacle)
-        return self.wires.get(transport)
+        return self.transports.get(name)
 
     def _share_memory(self, deadline: float | None) -> bool:
-        whole = self.wires["group"]
-        with contextlib.ExitStack() as undo:
+        whole, host = self.transports["group"], None
+        with contextlib.ExitStack() as stack:
             offer: Any
             try:
-                local = ShmWire(self.members)
-                undo.callback(local.close)
-                offer = host_key(), local.address
+                offer = host_key(), new_address()
+                stack.callback(os.close, offer[1].fd)
             except (OSError, AttributeError, TypeError) as error:  # the last two: not Linux
                 offer = repr(error)
             offers = gather_plain(whole, _SET_UP, self.rank, offer, deadline)
             if offers is None:
                 return False
-            problem = next(
-                (f"rank {self.names[r]}: {o}" for r, o in enumerate(offers) if type(o) is str), ""
-            )
-            if not problem:
-                hosts = [host for host, _ in offers]
-                leaders = [hosts.index(host) for host in hosts]
-                near = {r: offers[r][1] for r in range(self.size) if hosts[r] == offer[0]}
+            problems = [each if type(each) is str else "" for each in offers]
+            if not any(problems):
+                first: dict[object, int] = {}
+                leaders = [first.setdefault(key, rank) for rank, (key, _) in enumerate(offers)]
+                near = {r: address for r, (key, address) in enumerate(offers) if key == offer[0]}
+                problem = ""
                 try:
-                    local.attach(near)
+                    host = Host(self.rank, near) if len(near) > 1 else None
                 except OSError as error:
-                    problem = f"rank {self.names[self.rank]}: {error!r}"
+                    problem = repr(error)
                 problems = gather_plain(whole, _SET_UP, self.rank, problem, deadline) or []
-                problem = next(filter(None, problems), "")
 
-            heads = [] if problem else sorted(set(leaders))
-            self.obstacle = f" ({problem or 'they are on different hosts, or of different users'})"
-            if len(heads) == 1:
-                local.fallback = whole
-                self.wires["auto"] = self.wires["shm"] = local
-                self.obstacle = ""
-            elif 1 < len(heads) < self.size and self.has_gloo:
-                local.fallback = GlooWire(self.members, list(near), lane=1)
-                across = GlooWire(self.members, heads, lane=2) if self.rank in heads else None
-                self.wires["auto"] = HostsWire(self.members, leaders, local, across)
-                self.route = "shm+group"
-            else:
-                self.wires["auto"], self.route = whole, "group"
-                return True
-            undo.pop_all()
-            return True
+        obstacles = [f"rank {name}: {p}" for name, p in zip(self.names, problems, strict=True) if p]
+        hosts = 0 if obstacles else len(first)
+        if hosts == 1 or (1 < hosts < self.size and self.has_gloo):
+            self.transports["auto"] = TreeTransport(self.members, leaders, host, HOSTS_TAG)
+            self.route = "shm" if hosts == 1 else "shm+group"
+        else:
+            self.transports["auto"], self.route = whole, "group"
+        if hosts == 1:
+            self.transports["shm"] = self.transports["auto"]
+        else:
+            obstacles.append("they are on different hosts, or of different users")
+            self.obstacle = f" ({obstacles[0]})"
+        return True
+
+    def check_usable(self) -> None:
+        if self.failure is not None:
+            raise BroadcastError(
+                f"this group is out of use, so make a new one; earlier, {self.failure}",
+                getattr(self.failure, "rank", None),
+            )
 
     def fail(self, cause: BaseException) -> None:
         """The ranks are out of step for good. Tell the others, so that they do not wait."""
@@ -123,30 +129,28 @@ class Channel:
                 if isinstance(cause, BroadcastError | DeadlineError)
                 else BroadcastError(f"rank {name} was interrupted by {cause!r:.500}", name)
             )
-            for wire in self._outermost_wires():
-                wire.give_up(self.failure)
+            for transport in set(self.transports.values()):
+                transport.abort(self.failure)
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             name = self.names[self.rank]
             self.fail(BroadcastError(f"rank {name} has left the group", name))
-            for wire in self._outermost_wires():
-                wire.close()
-            self.wires.clear()
-
-    def _outermost_wires(self) -> list[Wire]:
-        """The shared-memory wire looks after the one that it falls back on."""
-        return [self.wires["shm"]] if "shm" in self.wires else list(set(self.wires.values()))
+            transports, self.transports = set(self.transports.values()), {}
+            for transport in transports:
+                transport.close()
+            if transports:
+                empty_pool()
 
 
 def gather_plain(
-    wire: Wire, tag: int, rank: int, value: object, deadline: float | None
+    transport: Transport, tag: int, rank: int, value: object, deadline: float | None
 ) -> list[Any] | None:
     """Every rank's small value, in rank order."""
-    parcels = wire.exchange(tag, [pickle.dumps(value)], EVERYONE, deadline)
-    if parcels is None:
+    others = transport.exchange(tag, {EVERYONE: [pickle.dumps(value)]}, deadline)
+    if others is None:
         return None
-    return [value if r == rank else pickle.loads(parcels[r][0]) for r in range(len(parcels) + 1)]
+    return [value if r == rank else pickle.loads(others[r][0]) for r in range(len(others) + 1)]
 
 
 def _backends(group: Any) -> tuple[bool, str | None]:
@@ -157,7 +161,8 @@ def _backends(group: Any) -> tuple[bool, str | None]:
     return names.get("cpu") == "gloo", others[0] if others else None
 
 
-def _timeout(backend: Any, device_type: Any) -> float:
+def _timeout(group: Callable[[], Any], device_type: Any) -> float:
+    backend = group()
     if getattr(backend, "_device_types", None):
         backend = backend._get_backend(torch.device(device_type))
     limit = getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)

@@ -5,24 +5,34 @@ It uses only operations that gloo has too, so the same code runs in the tests wi
 
 from __future__ import annotations
 
-import struct
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from ..errors import BroadcastError, SafeprocError
-from ..shm._layout import pack_into, packed, packed_size, unpack, unpack_copy
-from ._wire import EVERYONE, TROUBLE, Members, Parcel, Parcels
+from ..shm import allocate
+from ._transport import (
+    EVERYONE,
+    FAILED,
+    Buffers,
+    Header,
+    Incoming,
+    Members,
+    Outgoing,
+    decode_message,
+    encode_message,
+    header_of,
+    scatter,
+    split,
+)
+from ._wait import sleep_until
 
 BUCKET_SIZE = 32 << 20
 PACK_BELOW = 1 << 20  # a larger tensor is worth a transfer of its own, with no copy
-
-_NOTE = struct.Struct("QqQ40x")  # tag, to, size
-_INLINE_LIMIT = 4096 - _NOTE.size
+ROW_SIZE = 4096  # what each rank gives to the all-gather of headers
 
 
 @torch.inference_mode()  # the only mode that may write to every tensor
@@ -68,8 +78,8 @@ def _broadcast(group: Any, block: torch.Tensor, sender: int) -> Any:
     return group.broadcast([block], options)
 
 
-class DeviceWire:
-    """The wire of a group that has no CPU backend. Host bytes are staged on the device.
+class DeviceTransport:
+    """For a group that has no CPU backend. Host bytes are staged on the device.
 
     Its collectives cannot say which rank is late or gone.
     """
@@ -79,63 +89,78 @@ class DeviceWire:
         self._device = device
 
     def exchange(
-        self,
-        tag: int,
-        parcel: Parcel | None,
-        to: int,
-        deadline: float | None,
-        into: Parcel | None = None,
-    ) -> Parcels | None:
-        me, group = self._members.rank, self._members.group()
-        deadline = self._members.deadline(deadline)
-        size = 0 if parcel is None else packed_size(parcel)
-        note = np.zeros(_NOTE.size + _INLINE_LIMIT, np.uint8)
-        _NOTE.pack_into(note.data, 0, tag, to, size)
-        if parcel is not None and size <= _INLINE_LIMIT:
-            pack_into(note.data[_NOTE.size :], parcel)
-        ours = torch.from_numpy(note).to(self._device)
-        gathered = ours.new_empty(group.size(), len(note))
-        self._wait(group.allgather([list(gathered)], [ours]), deadline)
-        notes = [row.data for row in gathered.cpu().numpy()]
-        if tag == TROUBLE or any(_NOTE.unpack_from(row)[0] != tag for row in notes):
+        self, tag: int, outgoing: Outgoing, deadline: float | None, into: Buffers | None = None
+    ) -> Incoming | None:
+        me, deadline = self._members.rank, self._members.deadline(deadline, time.monotonic())
+        headers = self._all_gather(encode_message(header_of(tag, me, outgoing)), deadline)
+        if tag == FAILED or any(their_tag != tag for their_tag, _, _ in headers):
             return None
+        incoming: Incoming = {}
+        for origin, (_, common, payloads) in enumerate(headers):
+            if origin != me:
+                incoming |= common
+            for payload in payloads:
+                frames: Buffers = payload.frames
+                if payload.sizes:
+                    frames = outgoing[payload.to] if origin == me else allocate(payload.sizes)
+                    self._spread(frames, origin, deadline)
+                if origin != me and payload.to in (EVERYONE, me):
+                    incoming[origin] = [*frames]
+        return incoming
 
-        parcels: Parcels = {}
-        for sender, row in enumerate(notes):
-            _, their_to, size = _NOTE.unpack_from(row)
-            if size > _INLINE_LIMIT:
-                block = packed(parcel or ()) if sender == me else np.empty(size, np.uint8).data
-                self._spread(block, sender, deadline)
-            if size and sender != me and their_to in (EVERYONE, me):
-                inline = size <= _INLINE_LIMIT
-                parcels[sender] = unpack_copy(row[_NOTE.size :]) if inline else unpack(block)
-        return parcels
+    def _all_gather(self, message: bytes, deadline: float) -> list[Header]:
+        group = self._members.group()
+        first = message if len(message) <= ROW_SIZE - 8 else encode_message(len(message))
+        row = bytearray(len(first).to_bytes(8, "little") + first).ljust(ROW_SIZE)
+        ours = torch.frombuffer(row, dtype=torch.uint8).to(self._device)
+        gathered = ours.new_empty(group.size(), ROW_SIZE)
+        self._wait(group.allgather([list(gathered)], [ours]), deadline)
+        headers = []
+        for origin, theirs in enumerate(each.data for each in gathered.cpu().numpy()):
+            header = decode_message(theirs[8 : 8 + int.from_bytes(theirs[:8], "little")])
+            if type(header) is int:
+                block = [message] if origin == self._members.rank else allocate([header])
+                self._spread(block, origin, deadline)
+                header = decode_message(block[0])
+            headers.append(header)
+        return headers
 
-    def _spread(self, block: memoryview, sender: int, deadline: float) -> None:
-        for piece in torch.frombuffer(block, dtype=torch.uint8).split(BUCKET_SIZE):
-            sending = sender == self._members.rank
-            staged = (
-                piece.to(self._device) if sending else torch.empty_like(piece, device=self._device)
-            )
+    def _spread(self, buffers: Buffers, sender: int, deadline: float) -> None:
+        sending = sender == self._members.rank
+        for pieces in split(buffers, BUCKET_SIZE):
+            if sending:
+                block = torch.frombuffer(bytearray().join(pieces), dtype=torch.uint8)
+                staged = block.to(self._device)
+            else:
+                staged = torch.empty(sum(map(len, pieces)), dtype=torch.uint8, device=self._device)
             self._wait(_broadcast(self._members.group(), staged, sender), deadline)
             if not sending:
-                piece.copy_(staged)
+                scatter(staged.cpu().numpy().data, pieces)
 
     def _wait(self, work: Any, deadline: float) -> None:
         started = time.monotonic()
-        while not work.is_completed():
-            now = time.monotonic()
-            if now > deadline:
+
+        def poll(block: bool, timeout: float) -> bool:
+            """A device's work signals nobody, so look at growing intervals."""
+            until = time.monotonic() + timeout
+            while not (done := work.is_completed()) and (now := time.monotonic()) < until:
+                time.sleep(min((now - started) / 8, 0.02))
+            return bool(done)
+
+        def check(since: float) -> float:
+            if time.monotonic() > deadline:
                 everyone = range(len(self._members.names))
                 raise self._members.late(rank for rank in everyone if rank != self._members.rank)
-            time.sleep(min((now - started) / 8, 0.02))
+            return deadline
+
+        sleep_until(poll, check, started)
         try:
             work.wait()
         except RuntimeError as error:
             raise BroadcastError(f"a rank of the group is gone: {error}") from None
 
-    def give_up(self, error: SafeprocError) -> None:
+    def abort(self, error: SafeprocError) -> None:
         """The others find out at their own deadlines."""
 
     def close(self) -> None:
-        """It holds nothing between rounds."""
+        """It holds nothing between exchanges."""

@@ -1,213 +1,270 @@
-"""The wire over a group's CPU backend, from point-to-point messages of bytes.
+"""Connections over a group's CPU backend, from point-to-point messages of bytes.
 
-A note holds a small parcel whole, in itself or in an attachment. Of a larger parcel, the small
-frames travel packed as a bundle, and the large ones go straight from and to their own memory.
+gloo's wait ignores Ctrl-C and other peers' deaths, and a timeout in it breaks the group. It also
+misses the death of the very peer if a message is half across. So a thread waits, and only for small
+messages. A batch of large ones is known to be there when the signal behind it arrives.
 """
 
 from __future__ import annotations
 
-import array
 import contextlib
-import pickle
+import datetime
+import itertools
+import queue
 import struct
-from collections.abc import Sequence
-from typing import Any
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 
-from ..errors import SafeprocError
-from ..shm._layout import pack_into, packed, packed_size, unpack, unpack_copy
-from ._links import Links, Peer
-from ._wire import EVERYONE, TROUBLE, Members, Parcel, Parcels
+from ..codec._memory import unguarded
+from ._transport import MESSAGE_LIMIT, Buffers, Members, scatter
 
-ATTACH_ABOVE = 32 << 10  # a socket takes this much in one write
-INLINE_LIMIT = 2 << 20  # up to here, two copies cost less than a second round
-BUNDLE_BELOW = 64 << 10
-PIECE_SIZE = 16 << 20  # a relay passes one batch on while the next arrives
+JOIN_BELOW = 64 << 10  # smaller buffers travel together, since a message costs more than a copy
 
-_NOTE = struct.Struct("QqQQ32x")  # tag, to, kind, size
-_NOTHING, _ONE_FRAME, _FRAMES, _BUNDLE_FOLLOWS, _BUNDLE, _FAREWELL = range(6)
-_READY = bytes(_NOTE.size)
+# Users of one group keep apart by their tags. Point-to-point calls use the next two as well.
+_UNUSED_TAG, GROUP_TAG, HOSTS_TAG, POINT_TO_POINT_TAG = range(0x5AFE_0000, 0x5AFE_0004)
+_DATA = 840  # is added to a tag; gloo picks an interface by the remainder, and order holds in one
 
-
-class GlooWire:
-    """Among `ranks`. Wires that share a group need different lanes."""
-
-    def __init__(self, members: Members, ranks: Sequence[int], lane: int) -> None:
-        self._members = members
-        self._ranks = list(ranks)
-        self._outbox = np.zeros(_NOTE.size + INLINE_LIMIT, np.uint8).data
-        self._links = Links(members, ranks, lane, len(self._outbox))
-        self._peers = self._links.peers
-        self._in_transfer = False
-
-    def exchange(
-        self,
-        tag: int,
-        parcel: Parcel | None,
-        to: int,
-        deadline: float | None,
-        into: Parcel | None = None,
-    ) -> Parcels | None:
-        links, ours = self._links, (EVERYONE, self._members.rank)
-        kind, size, batches = self._stage(parcel)
-        self._send_notes(tag, to, kind, size)
-        self._await_notes(deadline)
-
-        notes = {peer.rank: _NOTE.unpack_from(peer.inbox) for peer in self._peers}
-        senders = [p for p in self._peers if notes[p.rank][2] and notes[p.rank][1] in ours]
-        attaching = [peer for peer in senders if _is_attached(*notes[peer.rank][2:])]
-        for peer in attaching:
-            links.accept_attachment(peer, deadline)
-        parcels: Parcels | None = None
-        if tag != TROUBLE and all(note[0] == tag for note in notes.values()):
-            parcels = {}
-            large = [rank for rank, note in notes.items() if note[2] >= _BUNDLE_FOLLOWS]
-            if batches or large:
-                self._begin_transfer(deadline)
-            relayed = to == EVERYONE and len(large) + bool(batches) == 1
-            for batch in batches:
-                for rank in self._next_hops(self._members.rank, to, relayed):
-                    links.send_batch(rank, batch, parcel)
-            for peer in senders:
-                _, _, kind, size = notes[peer.rank]
-                parcels[peer.rank] = self._read(peer, kind, size, relayed, deadline, into)
-        links.flush(deadline)
-        self._in_transfer = False
-        for peer in attaching:
-            peer.attaching = None
-        for peer in self._peers:
-            with contextlib.suppress(SafeprocError):  # it may have left after its last round
-                links.listen(peer)  # early, so that the next note need not wait for us
-        return parcels
-
-    def _send_notes(self, tag: int, to: int, kind: int, size: int) -> None:
-        _NOTE.pack_into(self._outbox, 0, tag, to, kind, size)
-        head, whole = self._outbox[: _NOTE.size], self._outbox[: _NOTE.size + size]
-        for peer in self._peers:
-            self._links.listen(peer)
-        for peer in self._peers:
-            if to not in (EVERYONE, peer.rank) or kind == _BUNDLE_FOLLOWS:
-                self._links.send_note(peer.rank, head)
-            elif _is_attached(kind, size):
-                self._links.send_note(peer.rank, head, whole[_NOTE.size :])
-            else:
-                self._links.send_note(peer.rank, whole)
-
-    def _await_notes(self, deadline: float | None) -> None:
-        for peer in self._links.await_notes(deadline):
-            if _NOTE.unpack_from(peer.inbox)[2] == _FAREWELL:
-                # It was never ready, so no bytes will flow. A hang-up would put the blame on us.
-                self._in_transfer = False
-                raise self._members.farewell(peer.rank, peer.inbox[_NOTE.size :].tobytes())
-
-    def _begin_transfer(self, deadline: float | None) -> None:
-        """A second round of notes, since a rank that gave up waiting would not take the bytes."""
-        self._in_transfer = True
-        for peer in self._peers:
-            self._links.listen(peer)
-            self._links.send_note(peer.rank, _READY)
-        self._await_notes(deadline)
-
-    def _stage(self, parcel: Parcel | None) -> tuple[int, int, list[Parcel]]:
-        """Fill the note's body. Gives its kind and size, and the batches that must follow."""
-        if parcel is None:
-            return _NOTHING, 0, []
-        body = self._outbox[_NOTE.size :]
-        if len(parcel) == 1 and (size := len(parcel[0])) <= INLINE_LIMIT:
-            body[:size] = parcel[0]
-            return _ONE_FRAME, size, []
-        if (size := packed_size(parcel)) <= INLINE_LIMIT:
-            pack_into(body, parcel)
-            return _FRAMES, size, []
-        sizes = array.array("Q", map(len, parcel)).tobytes()
-        bundle = [sizes, *(frame for frame in parcel if len(frame) < BUNDLE_BELOW)]
-        batches = _batches([frame for frame in parcel if len(frame) >= BUNDLE_BELOW])
-        if (size := packed_size(bundle)) > INLINE_LIMIT:
-            return _BUNDLE_FOLLOWS, size, _batches([packed(bundle)]) + batches
-        pack_into(body, bundle)
-        return _BUNDLE, size, batches
-
-    def _read(
-        self,
-        origin: Peer,
-        kind: int,
-        size: int,
-        relayed: bool,
-        deadline: float | None,
-        into: Parcel | None,
-    ) -> list[Any]:
-        body = (origin.attachment if _is_attached(kind, size) else origin.inbox[_NOTE.size :])[
-            :size
-        ]
-        if kind == _ONE_FRAME:
-            return [body.tobytes()]
-        if kind == _FRAMES:
-            return unpack_copy(body)
-        if kind == _BUNDLE:
-            sizes, *small = unpack_copy(body)
-        else:
-            block = np.empty(size, np.uint8).data
-            self._receive([block], origin.rank, relayed, deadline)
-            sizes, *small = unpack(block)
-        small.reverse()
-        frames = [
-            # numpy asks for huge pages, which makes new memory several times cheaper than torch's.
-            small.pop() if n < BUNDLE_BELOW else into[i] if into else np.empty(n, np.uint8).data
-            for i, n in enumerate(sizes.cast("Q"))
-        ]
-        large = [frame for frame in frames if len(frame) >= BUNDLE_BELOW]
-        self._receive(large, origin.rank, relayed, deadline)
-        return frames
-
-    def _receive(self, buffers: Parcel, origin: int, relayed: bool, deadline: float | None) -> None:
-        source, onward = origin, []
-        if relayed:
-            order = self._rooted_at(origin)
-            source = order[(order.index(self._members.rank) - 1) // 2]
-            onward = self._next_hops(origin, EVERYONE, relayed)
-        for batch in self._links.receive_batches(source, _batches(buffers), deadline):
-            for rank in onward:
-                self._links.send_batch(rank, batch, None)
-
-    def _rooted_at(self, origin: int) -> list[int]:
-        return [origin, *(rank for rank in self._ranks if rank != origin)]
-
-    def _next_hops(self, origin: int, to: int, relayed: bool) -> list[int]:
-        """A lone sender's pieces go down a binary tree, which spares its network link."""
-        if not relayed:
-            return [peer.rank for peer in self._peers if to in (EVERYONE, peer.rank)]
-        order = self._rooted_at(origin)
-        first = 2 * order.index(self._members.rank) + 1
-        return order[first : first + 2]
-
-    def give_up(self, error: SafeprocError) -> None:
-        if self._members.group() is None:
-            return
-        if self._in_transfer:  # no note can get through
-            self._links.hang_up()
-        else:
-            head = _NOTE.pack(TROUBLE, EVERYONE, _FAREWELL, 0)
-            self._links.say_farewell(head + pickle.dumps(error))
-
-    def close(self) -> None:
-        self._links.close()
+HEADER, SIGNAL, FAILURE, ROLL_CALL, _CLOSE = range(5)
+_PREFIX = struct.Struct("II")  # a message's kind and size
+FOREVER = datetime.timedelta(days=3650)
 
 
-def _is_attached(kind: int, size: int) -> bool:
-    return size > ATTACH_ABOVE and kind != _BUNDLE_FOLLOWS
+class Endpoint:
+    """Sends to one peer and receives from it, and leaves the waiting to its user."""
+
+    def __init__(self, members: Members, rank: int, tag: int) -> None:
+        self.rank, self._tag = rank, tag
+        self._backend = backend_of(members.group())
+        self._sends: list[Any] = []  # each must outlive its message
+        self._transfers: list[Any] = []  # of the users' own memory
+
+    @property
+    def in_transfer(self) -> bool:
+        return bool(self._transfers)
+
+    def send(self, message: bytes, kind: int = HEADER) -> None:
+        self._sends.append(self._send_message(message, kind))
+
+    def post(self) -> None:
+        self.send(b"", SIGNAL)
+
+    def flush(self, deadline: float | None) -> None:
+        """The process may end next. This returns at once, since the peer has posted its receive."""
+        for work in filter(None, self._sends):
+            with contextlib.suppress(RuntimeError):
+                if deadline is None:
+                    work.wait()
+                else:
+                    work.wait(datetime.timedelta(seconds=max(deadline - time.monotonic(), 1)))
+        self._sends.clear()
+
+    def send_batches(
+        self, batches: Iterable[Buffers], wait: Callable[[Any], None]
+    ) -> Iterator[Buffers]:
+        """Gives each batch once it is on its way, and ends when the peer has them all."""
+        for number, batch in enumerate(batches):
+            if not number:
+                wait(self)  # for its receives, or a signal could overtake its batch
+            for run in _runs(batch):
+                block = run[0] if len(run) == 1 else bytearray().join(run)
+                self._transfers.append((self._start("send", block, self._tag + _DATA), block))
+            self.post()
+            yield batch
+        wait(self)
+        self._finish_transfers(len(self._transfers))
+
+    def receive_batches(
+        self, batches: Iterable[Buffers], wait: Callable[[Any], None]
+    ) -> Iterator[Buffers]:
+        """Gives each batch once it is filled."""
+        posted = []
+        for batch in batches:
+            runs = [
+                (run[0] if len(run) == 1 else np.empty(sum(map(len, run)), np.uint8).data, run)
+                for run in _runs(batch)
+            ]
+            for block, _ in runs:
+                self._transfers.append((self._start("recv", block, self._tag + _DATA), block))
+            posted.append((batch, runs))
+        self.post()
+        for batch, runs in posted:
+            wait(self)
+            self._finish_transfers(len(runs))
+            if batch is posted[-1][0]:
+                self.post()
+            for block, run in runs:
+                if len(run) > 1:
+                    scatter(block, run)
+            yield batch
+
+    def hang_up(self) -> None:
+        """Close all the group's connections, as gloo does when a wait times out."""
+        if work := self._start("recv", bytearray(1), _UNUSED_TAG):
+            time_out(work)
+        self._transfers.clear()
+
+    def _finish_transfers(self, count: int) -> None:
+        for work, _ in self._transfers[:count]:
+            work.wait(FOREVER)  # a signal has shown that it is done
+        del self._transfers[:count]
+
+    def _send_message(self, message: bytes, kind: int) -> Any:
+        return self._start("send", with_prefix(message, kind), self._tag)
+
+    def _start(self, operation: str, buffer: Any, tag: int) -> Any:
+        """None if the connection is closed. Whoever waits on it next finds out why."""
+        tensor = torch.frombuffer(unguarded(buffer), dtype=torch.uint8)
+        try:
+            return (backend := self._backend()) and getattr(backend, operation)(
+                [tensor], self.rank, tag
+            )
+        except RuntimeError:
+            return None
 
 
-def _batches(buffers: Parcel) -> list[Parcel]:
-    """The buffers in pieces, and those in runs that end once they reach `PIECE_SIZE`."""
-    batches: list[Any] = []
-    room = 0
-    for buffer in buffers:
-        view = memoryview(buffer)
-        for start in range(0, len(view), PIECE_SIZE):
-            if room <= 0:
-                batches.append([])
-                room = PIECE_SIZE
-            batches[-1].append(piece := view[start : start + PIECE_SIZE])
-            room -= len(piece)
-    return batches
+class Inbox:
+    """Room for one message."""
+
+    def __init__(self) -> None:
+        self._memory = memoryview(bytearray(_PREFIX.size + MESSAGE_LIMIT))
+        self.tensors = [torch.frombuffer(self._memory, dtype=torch.uint8)]
+
+    def read(self) -> tuple[int, bytes]:
+        kind, size = _PREFIX.unpack_from(self._memory)
+        return kind, self._memory[_PREFIX.size : _PREFIX.size + size].tobytes()
+
+
+class Listener(Protocol):
+    """It is called in a connection's thread."""
+
+    def on_message(self, connection: GlooConnection, kind: int, message: bytes) -> None: ...
+
+    def on_loss(self, connection: GlooConnection) -> None: ...
+
+
+class GlooConnection(Endpoint):
+    """An endpoint with a thread that always listens, so news travels while the rank is busy."""
+
+    def __init__(self, members: Members, rank: int, tag: int) -> None:
+        super().__init__(members, rank, tag)
+        self.ended: str | None = None  # why nothing more will arrive
+        self.headers = 0  # how many have arrived
+        self._group = members.group
+        self._arrivals: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._taken = b""
+        self._inbox = Inbox()
+        self._receiving: Any = None
+        self._notices: list[Any] = []  # sends that nobody waits for
+        self._is_open = True
+        self._lock = threading.RLock()
+        self._thread: threading.Thread | None = None
+
+    def start(self, listener: Listener) -> None:
+        thread = threading.Thread(None, self._listen, "safeproc-gloo", [listener], daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def take(self, block: bool, timeout: float | None = None) -> bool:
+        if not block and self._arrivals.empty():
+            return False
+        try:
+            message = self._arrivals.get(block, timeout)
+        except queue.Empty:
+            return False
+        self._taken = message or b""
+        return message is not None
+
+    def read(self) -> bytes:
+        return self._taken
+
+    def wake(self) -> None:
+        self._arrivals.put(None)
+
+    def is_exhausted(self) -> bool:
+        return self.ended is not None and self._arrivals.empty()
+
+    def notify(self, kind: int, message: bytes) -> None:
+        """Any thread may call this."""
+        with self._lock:
+            if self._is_open:
+                self._is_open = kind != _CLOSE
+                self._notices.append(self._send_message(message, kind))
+
+    def _send_message(self, message: bytes, kind: int) -> Any:
+        # A peer that has closed posts no more receives.
+        return None if self.ended and kind != _CLOSE else super()._send_message(message, kind)
+
+    def _listen(self, listener: Listener) -> None:
+        try:
+            self._post_receive()
+            while True:
+                self._receiving.wait(FOREVER)
+                kind, message = self._inbox.read()
+                if kind == _CLOSE:
+                    self.notify(_CLOSE, b"")
+                    self.ended = "it has left the group"
+                    break
+                try:
+                    self._post_receive()  # first, so that the peer's next send need not wait
+                finally:
+                    if kind in (HEADER, SIGNAL):
+                        self.headers += kind == HEADER
+                        self._arrivals.put(message)
+                    else:
+                        listener.on_message(self, kind, message)
+        except RuntimeError as error:
+            self.ended = str(error)
+        listener.on_loss(self)
+        self.wake()
+
+    def _post_receive(self) -> None:
+        if (backend := self._backend()) is None:
+            raise RuntimeError("the group has been destroyed")
+        self._receiving = backend.recv(self._inbox.tensors, self.rank, self._tag)
+
+    def begin_close(self) -> None:
+        self.notify(_CLOSE, b"")
+
+    def finish_close(self, deadline: float) -> None:
+        """A thread that came back from gloo while Python shuts down would abort the process."""
+        if self._thread not in (None, threading.current_thread()):
+            assert self._thread is not None
+            self._thread.join(max(deadline - time.monotonic(), 0) if self._backend() else 0)
+            if self._thread.is_alive() and self._receiving is not None:
+                time_out(self._receiving)
+            self._thread.join(1)
+        if (group := self._group()) is not None:
+            # gloo's thread spins for ever on a message that one side has dropped.
+            weakref.finalize(group, [self._sends, self._notices].clear).atexit = False
+        self._backend, self._receiving = type(None), None
+
+
+def with_prefix(message: bytes, kind: int = HEADER) -> bytearray:
+    """gloo does not say how much of a receiver's room a message has filled."""
+    return bytearray(_PREFIX.pack(kind, len(message))) + message
+
+
+def backend_of(group: Any) -> Callable[[], Any]:
+    """Straight to gloo, past torch's dispatcher. It must not keep the group itself alive."""
+    if not getattr(group, "_device_types", None):
+        return weakref.ref(group)
+    backend = group._get_backend(torch.device("cpu"))
+    return lambda: backend
+
+
+def time_out(work: Any) -> None:
+    with contextlib.suppress(RuntimeError):
+        work.wait(datetime.timedelta(milliseconds=1))
+
+
+def _runs(batch: Buffers) -> Iterator[list[Any]]:
+    """Each large buffer alone, and the small ones between them together."""
+    for is_small, group in itertools.groupby(filter(len, batch), lambda b: len(b) < JOIN_BELOW):
+        buffers = [*group]
+        yield from [buffers] if is_small else ([buffer] for buffer in buffers)

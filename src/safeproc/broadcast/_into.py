@@ -9,12 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..codec._memory import Frames, as_bits, flat_bytes, host_view
-from ..shm._layout import copy
+from ..codec._memory import as_bits, flat_bytes, region_of, view_of
 from . import _call
 from ._channel import Channel, channel_of, gather_plain
 from ._device import transfer
-from ._gloo import BUNDLE_BELOW, GlooWire
 from ._manifest import (
     check_equal,
     check_match,
@@ -23,7 +21,8 @@ from ._manifest import (
     named_tensors,
     tied_by_receivers_alone,
 )
-from ._wire import EVERYONE, Wire
+from ._transport import EVERYONE, Transport
+from ._tree import TreeTransport
 
 Tree = TypeVar("Tree")
 
@@ -54,28 +53,30 @@ def broadcast_into(
     return tree
 
 
-def _update(channel: Channel, wire: Wire, tag: int, deadline: float | None, given: Any) -> None:
+def _update(
+    channel: Channel, transport: Transport, tag: int, deadline: float | None, given: Any
+) -> None:
     root = tag >> 4
     receiving = root != channel.rank
     try:
         tensors, manifest = manifest_of(given[0], receiving)
     except Exception as error:
-        raise _call.refuse(channel, wire, tag, deadline, error) from error
-    offers = gather_plain(wire, tag, channel.rank, (manifest, given[1]), deadline)
+        raise _call.refuse(channel, transport, tag, deadline, error) from error
+    offers = gather_plain(transport, tag, channel.rank, (manifest, given[1]), deadline)
     if offers is None:
-        raise _call.explain(channel, wire, tag, deadline)
+        raise _call.explain(channel, transport, tag, deadline)
     manifests, limit = [offer[0] for offer in offers], offers[root][1]
     check_match(channel, root, manifests)
     if pairs := tied_by_receivers_alone(root, manifests):
         try:
             check_equal(tensors, set() if receiving else pairs)
         except Exception as error:
-            raise _call.refuse(channel, wire, tag, deadline, error) from error
-        _call.exchange(channel, wire, tag, deadline, None)
+            raise _call.refuse(channel, transport, tag, deadline, error) from error
+        _call.exchange(channel, transport, tag, deadline, {})
 
     direct: list[torch.Tensor] = []
     buffered: list[torch.Tensor] = []
-    unbuffered: list[torch.Tensor] = []  # gloo moves these in place, and buckets only stall it
+    in_place: list[torch.Tensor] = []  # these need no buffer, and buckets would only stall them
     for name, tensor in tensors.items():
         entries = [each[name] for each in manifests]
         if not tensor.numel() or all(
@@ -88,31 +89,29 @@ def _update(channel: Channel, wire: Wire, tag: int, deadline: float | None, give
         parts = _parts(tensor, limit) if staged else [tensor]
         if is_direct:
             direct += parts
-        elif isinstance(wire, GlooWire) and tensor.nbytes >= BUNDLE_BELOW and not staged:
-            unbuffered += parts
+        elif isinstance(transport, TreeTransport) and not staged:
+            in_place += parts
         else:
             buffered += parts
 
     if direct:
         # A transfer cannot be called off, so find out first if a rank gave up while it waited.
-        _call.exchange(channel, wire, tag, deadline, None)
+        _call.exchange(channel, transport, tag, deadline, {})
         for bucket in _buckets(direct, channel.device(), limit, receiving):
             transfer(channel.members.group(), bucket, root, EVERYONE)
     host = torch.device("cpu")
     for bucket in itertools.chain(
-        _buckets(unbuffered, host, 1 << 62, receiving), _buckets(buffered, host, limit, receiving)
+        _buckets(in_place, host, 1 << 62, receiving), _buckets(buffered, host, limit, receiving)
     ):
-        # A wire may hand the first frame over read-only.
-        views = Frames([memoryview(b""), *map(host_view, bucket)])
-        views.owners = bucket
+        regions = [*map(region_of, bucket)]
+        views = [*map(view_of, regions)]
         if not receiving:
-            _call.exchange(channel, wire, tag, deadline, views)
+            _call.exchange(channel, transport, tag, deadline, {EVERYONE: views})
             continue
-        frames = _call.exchange(channel, wire, tag, deadline, None, into=views)[root]
-        for index in range(1, len(views)):
-            if frames[index] is not views[index]:
-                copy(views[index], frames[index])
-        del frames  # so that the source can use the segment again
+        frames = _call.exchange(channel, transport, tag, deadline, {}, into=views)[root]
+        for view, frame in zip(views, frames, strict=True):
+            if frame is not view:
+                view[:] = frame
     if receiving:
         torch.autograd.graph.increment_version(
             [t for t in tensors.values() if not t.is_inference()]

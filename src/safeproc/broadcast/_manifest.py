@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..codec._memory import as_bits
+from ..codec._memory import as_bits, check_storage
 from ..errors import BroadcastError
 from ..tensors._arrays import repeats
 from . import _call
@@ -74,8 +74,10 @@ def manifest_of(tree: Any, receiving: bool) -> tuple[dict[str, torch.Tensor], Ma
             raise ValueError(f"two tensors have the name {name}")
         if receiving and repeats(shape, strides) and tensor.numel():
             raise ValueError(f"{name} is expanded, so it cannot be written to")
-        if tensor.numel() and not tensor.untyped_storage().nbytes():
-            raise ValueError(f"{name} has no memory: its storage was freed")
+        try:
+            check_storage(tensor)
+        except ValueError as error:
+            raise ValueError(f"{name} has no memory: {error}") from None
         view = tensor.data_ptr(), shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg()
         first_name = first_names.setdefault(view, name)
         manifest[name] = Entry(

@@ -10,9 +10,9 @@ import torch
 from ..codec._pickling import load
 from ..tensors._devices import resolve_device
 from . import _call
-from ._call import deliver, encode, root_of, run
+from ._call import root_of, run, send_objects
 from ._channel import Channel, channel_of
-from ._wire import EVERYONE, Parcels, Wire
+from ._transport import EVERYONE, Incoming, Transport
 
 Device = torch.device | str | int | None
 
@@ -34,10 +34,16 @@ def broadcast_object(
     `timeout` is in seconds, and None means the group's own.
     """
     channel = channel_of(group)
-    root = root_of(channel, src, group_src, "src")
+    root = channel.places.get(src) if group_src is None and type(src) is int else None
+    if root is None:
+        root = root_of(channel, src, group_src, "src")
     target = None if device is None else resolve_device(device)
-    parcels = run(channel, transport, timeout, _broadcast, _call.BROADCAST + 16 * root, obj)
-    return _decode(channel, parcels[root], target) if parcels else obj
+    ours = {EVERYONE: obj} if root == channel.rank else {}
+    incoming = run(channel, transport, timeout, send_objects, _call.BROADCAST + 16 * root, ours)
+    if not incoming:
+        return obj
+    frames = incoming[root]
+    return load(frames, target, frames.pop() if channel.device_type else ())
 
 
 def all_gather_object(
@@ -51,8 +57,8 @@ def all_gather_object(
     """Return every rank's object, in the order of the group's ranks."""
     channel = channel_of(group)
     target = None if device is None else resolve_device(device)
-    parcels = run(channel, transport, timeout, _all_gather, _call.ALL_GATHER, obj)
-    return _in_rank_order(channel, obj, parcels or {}, target)
+    incoming = run(channel, transport, timeout, send_objects, _call.ALL_GATHER, {EVERYONE: obj})
+    return _in_rank_order(channel, obj, incoming or {}, target)
 
 
 def gather_object(
@@ -69,8 +75,9 @@ def gather_object(
     channel = channel_of(group)
     root = root_of(channel, dst, group_dst, "dst")
     target = None if device is None else resolve_device(device)
-    parcels = run(channel, transport, timeout, _gather, _call.GATHER + 16 * root, obj)
-    return _in_rank_order(channel, obj, parcels or {}, target) if channel.rank == root else None
+    ours = {} if root == channel.rank else {root: obj}
+    incoming = run(channel, transport, timeout, send_objects, _call.GATHER + 16 * root, ours)
+    return _in_rank_order(channel, obj, incoming or {}, target) if channel.rank == root else None
 
 
 def scatter_object(
@@ -87,49 +94,30 @@ def scatter_object(
     channel = channel_of(group)
     root = root_of(channel, src, group_src, "src")
     target = None if device is None else resolve_device(device)
-    parcels = run(channel, transport, timeout, _scatter, _call.SCATTER + 16 * root, objects)
-    return _decode(channel, parcels[root], target) if parcels else _shares(channel, objects)[root]
+    incoming = run(channel, transport, timeout, _scatter, _call.SCATTER + 16 * root, objects)
+    return _decode(channel, incoming[root], target) if incoming else _shares(channel, objects)[root]
 
 
 def auto_transport(group: Any = None, *, timeout: float | None = None) -> str:
     """What `transport="auto"` uses in this group: "shm", "group" or "shm+group". A collective."""
     channel = channel_of(group)
-    run(channel, "auto", timeout, _all_gather, _call.CONNECT, None)
+    run(channel, "auto", timeout, send_objects, _call.CONNECT, {})
     return channel.route
 
 
-def _broadcast(channel: Channel, wire: Wire, tag: int, deadline: float | None, obj: Any) -> Parcels:
-    frames = encode(channel, wire, tag, deadline, obj) if tag >> 4 == channel.rank else None
-    return deliver(channel, wire, tag, deadline, frames, EVERYONE)
-
-
-def _all_gather(
-    channel: Channel, wire: Wire, tag: int, deadline: float | None, obj: Any
-) -> Parcels:
-    frames = encode(channel, wire, tag, deadline, obj)
-    return deliver(channel, wire, tag, deadline, frames, EVERYONE)
-
-
-def _gather(channel: Channel, wire: Wire, tag: int, deadline: float | None, obj: Any) -> Parcels:
-    frames = None if tag >> 4 == channel.rank else encode(channel, wire, tag, deadline, obj)
-    return deliver(channel, wire, tag, deadline, frames, tag >> 4)
-
-
-def _scatter(channel: Channel, wire: Wire, tag: int, deadline: float | None, objs: Any) -> Parcels:
-    receivers = [rank for rank in range(channel.size) if rank != tag >> 4]
-    encoded = {}
-    if channel.rank not in receivers:
+def _scatter(
+    channel: Channel, transport: Transport, tag: int, deadline: float | None, objects: Any
+) -> Incoming:
+    shares = {}
+    if tag >> 4 == channel.rank:
         try:
-            shares = _shares(channel, objs)
+            shares = dict(enumerate(_shares(channel, objects)))
         except (TypeError, ValueError) as error:
-            carrier = _call.refuse(channel, wire, tag, deadline, error)
+            carrier = _call.refuse(channel, transport, tag, deadline, error)
             carrier.args, carrier.__cause__ = (error,), None  # here it is a wrong argument
             raise carrier from None
-        encoded = {rank: encode(channel, wire, tag, deadline, shares[rank]) for rank in receivers}
-    parcels: Parcels = {}
-    for rank in receivers:
-        parcels |= deliver(channel, wire, tag, deadline, encoded.get(rank), rank)
-    return parcels
+        del shares[channel.rank]
+    return send_objects(channel, transport, tag, deadline, shares)
 
 
 def _shares(channel: Channel, objects: Any) -> Sequence[Any]:
@@ -141,12 +129,12 @@ def _shares(channel: Channel, objects: Any) -> Sequence[Any]:
 
 
 def _decode(channel: Channel, frames: list[Any], target: torch.device | None) -> Any:
-    """After the last round, so that a failure here leaves the ranks in step."""
+    """After the last exchange, so that a failure here leaves the ranks in step."""
     return load(frames, target, () if channel.device_type is None else frames.pop())
 
 
 def _in_rank_order(
-    channel: Channel, own: Any, parcels: Parcels, target: torch.device | None
+    channel: Channel, own: Any, incoming: Incoming, target: torch.device | None
 ) -> list[Any]:
     ranks = range(channel.size)
-    return [own if r == channel.rank else _decode(channel, parcels[r], target) for r in ranks]
+    return [own if r == channel.rank else _decode(channel, incoming[r], target) for r in ranks]

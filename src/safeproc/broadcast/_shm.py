@@ -1,39 +1,33 @@
-"""The wire among the ranks of one host.
+"""Connections among the ranks of one host, through one memory file that they all map.
 
-Each rank writes to its own memory file: a few words of state, a semaphore for each reader, two
-slots for notes, and an arena for parcels that do not fit a slot. Two slots are enough, because a
-rank starts a round only after all others have finished the last but one.
+Each rank has an area of it: its state, a semaphore for each peer, the slots for the headers between
+it and the host's leader, and a ring for large payloads. Readers copy everything out before they
+signal, so the memory is never seen by anybody else, and can always be written again.
 """
 
 from __future__ import annotations
 
 import _multiprocessing
-import dataclasses
+import ctypes
 import mmap
 import os
-import pickle
-import struct
-import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..errors import BroadcastError, SafeprocError
 from ..process._keeper import birth_time
-from ..process._system import memory_file, usable_cpus
-from ..shm._arena import Arena
-from ..shm._layout import pack_into, packed_size, unpack_copy
-from ..shm._leases import ArenaReader
-from ..shm._mapping import libc, map_range
-from ._wire import EVERYONE, TROUBLE, Members, Parcel, Parcels, Wire
+from ..process._system import libc, memory_file, reserve_standard_streams
+from ..shm import populate
+from ._ring import RING_SIZE, Ring
+from ._transport import MESSAGE_LIMIT
 
-INLINE_LIMIT = 128 << 10
+# The words of the whole host, and those of each rank.
+ALARM, OVERDUE = 0, 1
+PROGRESS, WAITING_FOR, _FAILURE_SIZE, _RING_CURSOR = range(4)
 
-_FINISHED, _COPYING_IN, _GAVE_UP_IN = 0, 1, 8  # the words of state, which hold rounds
-_FAREWELL, _SEMAPHORES, _SLOTS = 128, 4096, 65536
-_SLOT_SIZE = INLINE_LIMIT + 65536
-_BOARD_SIZE = _SLOTS + 2 * _SLOT_SIZE
-_NOTE = struct.Struct("QQqQQQ")  # round, tag, to, kind, size, offset
-_NOTHING, _ONE_FRAME, _FRAMES, _SEGMENT, _NO_ROOM = range(5)
-_SPINS, _YIELD_SECONDS, _COPY_SECONDS, _CHECK_SECONDS = 500, 0.001, 0.02, 0.2
+_PAGE = 65536  # the largest that Linux uses
+_FAILURE, _SLOTS = 128, 16384
+_SLOT_SIZE = 64 + MESSAGE_LIMIT
+_SEMAPHORES = _SLOTS + 4 * _SLOT_SIZE
 
 
 class Address(NamedTuple):
@@ -43,16 +37,6 @@ class Address(NamedTuple):
     inode: int
 
 
-@dataclasses.dataclass(slots=True)
-class _Peer:
-    rank: int
-    address: Address
-    memory: memoryview
-    state: memoryview
-    take: Any  # acquires the semaphore that it posts for us
-    arena: ArenaReader
-
-
 def host_key() -> object:
     """Equal for processes that may be able to share memory."""
     with open("/proc/sys/kernel/random/boot_id") as boot:
@@ -60,171 +44,107 @@ def host_key() -> object:
         return boot.read(), *namespaces, os.geteuid()
 
 
-def _semaphore_at(address: int) -> Any:
+def new_address() -> Address:
+    """Of this process and an empty memory file, which the caller closes once all have attached."""
+    pid = int(os.readlink("/proc/self"))  # not getpid: /proc may belong to an outer namespace
+    birth, fd = birth_time(pid), memory_file("broadcast")
+    return Address(pid, birth, fd, os.fstat(fd).st_ino)
+
+
+class ShmConnection:
+    """To one peer. Both know what comes next, so one semaphore each way serves for all signals."""
+
+    def __init__(self, rank: int, post: Any, take: Any, outbox: Any, inbox: Any) -> None:
+        self.rank, self.post, self.take = rank, post, take
+        # Two slots each way, since a rank sends a header only after its last but one was read.
+        (self._outbox, self._other_outbox), (self._inbox, self._other_inbox) = outbox, inbox
+
+    def send(self, message: bytes) -> None:
+        size, body = self._outbox
+        self._outbox, self._other_outbox = self._other_outbox, self._outbox
+        size[0] = count = len(message)
+        body[:count] = message
+        self.post()  # unlike a plain flag, this orders memory on every processor
+
+    def read(self) -> Any:
+        """The message that `take` has announced. Decode it before the next is sent."""
+        size, body = self._inbox
+        self._inbox, self._other_inbox = self._other_inbox, self._inbox
+        return body[: size[0]]
+
+
+class Host:
+    """The shared memory of the ranks in `addresses`. The first is the leader, and has the file."""
+
+    def __init__(self, rank: int, addresses: dict[int, Address]) -> None:
+        self.rank, self.addresses = rank, addresses
+        self.leader = next(iter(addresses))
+        self._ring_at = -(-(_SEMAPHORES + 64 * len(addresses)) // _PAGE) * _PAGE
+        stride = self._ring_at + RING_SIZE
+        self._starts = {each: _PAGE + place * stride for place, each in enumerate(addresses)}
+        self._mapping = self._attach(_PAGE + len(addresses) * stride)
+        memory = memoryview(self._mapping)
+        self._areas = {each: memory[at : at + stride] for each, at in self._starts.items()}
+        self.words = memory[:64].cast("Q")
+        self.states = {each: area[:64].cast("Q") for each, area in self._areas.items()}
+        self.rings = {
+            each: Ring(self._mapping, at + self._ring_at, self.states[each][_RING_CURSOR:])
+            for each, at in self._starts.items()
+        }
+        self.connections = {peer: self._connect(peer) for peer in addresses if peer != rank}
+
+    def _attach(self, size: int) -> mmap.mmap:
+        if strangers := [a.pid for each, a in self.addresses.items() if self.is_dead(each)]:
+            raise OSError(f"/proc/{strangers[0]} is missing, or another process here")
+        leader = self.addresses[self.leader]
+        reserve_standard_streams()
+        fd = os.open(f"/proc/{leader.pid}/fd/{leader.fd}", os.O_RDWR)  # only the same user may
+        try:
+            if os.fstat(fd).st_ino != leader.inode:
+                raise OSError(f"/proc/{leader.pid} is another process here")
+            os.ftruncate(fd, size)
+            mapping = mmap.mmap(fd, size)
+        finally:
+            os.close(fd)
+        populate(mapping, 0, 64)
+        populate(mapping, self._starts[self.rank], self._ring_at)
+        return mapping
+
+    def _connect(self, peer: int) -> ShmConnection:
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping)) + _SEMAPHORES
+        places = [*self.addresses]
+        ours = base + self._starts[self.rank] + 64 * places.index(peer)
+        theirs = base + self._starts[peer] + 64 * places.index(self.rank)
+        libc().sem_init(ctypes.c_void_p(ours), 1, 0)
+        # Only connections to the leader carry headers. The slots also keep the memory mapped.
+        area = self._areas[max(self.rank, peer)]
+        slots = [area[_SLOTS + n * _SLOT_SIZE :][:_SLOT_SIZE] for n in range(4)]
+        views = [(slot[:8].cast("Q"), slot[16:]) for slot in slots]
+        boxes = (views[:2], views[2:]) if self.rank < peer else (views[2:], views[:2])
+        return ShmConnection(peer, _semaphore(ours).release, _semaphore(theirs).acquire, *boxes)
+
+    def is_dead(self, rank: int) -> bool:
+        address = self.addresses[rank]
+        try:
+            return birth_time(address.pid) != address.birth
+        except OSError:  # such as having no descriptor left, which says nothing about the peer
+            return False
+
+    def publish_failure(self, message: bytes) -> None:
+        """Only a rank's first failure is written, so a reader never sees half of one."""
+        state = self.states[self.rank]
+        if not state[_FAILURE_SIZE]:
+            self._areas[self.rank][_FAILURE:_SLOTS][: len(message)] = message
+            libc().sched_yield()  # a system call, so that the text is there before its size
+            state[_FAILURE_SIZE] = len(message)
+
+    def failures(self) -> Iterator[memoryview]:
+        for rank, state in self.states.items():
+            if size := state[_FAILURE_SIZE]:
+                yield self._areas[rank][_FAILURE : _FAILURE + size]
+
+
+def _semaphore(address: int) -> Any:
     """multiprocessing's wrapper costs a fifth of a ctypes call, and its waits heed Ctrl-C."""
     wrapper: Any = _multiprocessing.SemLock
     return wrapper._rebuild(address, 1, wrapper.SEM_VALUE_MAX, None)
-
-
-class ShmWire:
-    """Make one on every rank, pass the addresses round, and then `attach`."""
-
-    def __init__(self, members: Members) -> None:
-        self._members = members
-        self._peers: list[_Peer] = []
-        self._round = 0
-        self.fallback: Wire | None = None  # for parcels that find no room
-        fd = memory_file("broadcast")
-        try:
-            os.posix_fallocate(fd, 0, _BOARD_SIZE)
-            self._board = map_range(fd, 0, _BOARD_SIZE, mmap.MAP_SHARED)
-        except BaseException:
-            os.close(fd)
-            raise
-        self._memory = self._board.view(_BOARD_SIZE)
-        self._state = self._memory.cast("Q")
-        self._arena = Arena(fd, _BOARD_SIZE)
-        self._posts: list[Any] = []
-        self.address = Address(os.getpid(), birth_time(os.getpid()), fd, os.fstat(fd).st_ino)
-
-    def attach(self, addresses: dict[int, Address]) -> None:
-        self._places = {rank: place for place, rank in enumerate(addresses)}
-        if len(addresses) > (_SLOTS - _SEMAPHORES) // 64:
-            raise OSError(f"{len(addresses)} ranks are too many for one host")
-        self._spins = range(_SPINS if len(addresses) <= usable_cpus() else 0)
-        mine = self._places[self._members.rank]
-        for rank, address in addresses.items():
-            if rank == self._members.rank:
-                continue
-            ours = self._board.address + _SEMAPHORES + 64 * self._places[rank]
-            libc().sem_init(ours, 1, 0)
-            self._posts.append(_semaphore_at(ours).release)
-            # The kernel lets only the same user open this.
-            arena = ArenaReader(os.open(f"/proc/{address.pid}/fd/{address.fd}", os.O_RDWR), mine)
-            try:
-                if os.fstat(arena.fd).st_ino != address.inode:
-                    raise OSError(f"/proc/{address.pid} is another process here")
-                board = map_range(arena.fd, 0, _BOARD_SIZE, mmap.MAP_SHARED)
-            except BaseException:
-                arena.close()
-                raise
-            memory = board.view(_BOARD_SIZE)
-            take = _semaphore_at(board.address + _SEMAPHORES + 64 * mine).acquire
-            self._peers.append(_Peer(rank, address, memory, memory.cast("Q"), take, arena))
-
-    def exchange(
-        self,
-        tag: int,
-        parcel: Parcel | None,
-        to: int,
-        deadline: float | None,
-        into: Parcel | None = None,
-    ) -> Parcels | None:
-        now = self._round + 1
-        slot = _SLOTS + (now & 1) * _SLOT_SIZE
-        body = slot + 64
-        kind = size = offset = 0
-        if parcel is not None:
-            if len(parcel) == 1 and (size := len(parcel[0])) <= INLINE_LIMIT:
-                kind = _ONE_FRAME
-                self._memory[body : body + size] = parcel[0]
-            elif (size := packed_size(parcel)) <= INLINE_LIMIT:
-                kind = _FRAMES
-                pack_into(self._memory[body:], parcel)
-            else:
-                self._state[_COPYING_IN] = now
-                kind, offset, size = self._put(parcel, size, to)
-        _NOTE.pack_into(self._memory, slot, now, tag, to, kind, size, offset)
-        for post in self._posts:
-            post()  # unlike a plain flag, this orders memory on every processor
-
-        parcels: Parcels = {}
-        agreed, fits = tag != TROUBLE, kind != _NO_ROOM
-        for peer in self._peers:
-            if not peer.take(False):
-                self._wait_for(peer, now, deadline)
-            if 0 < peer.state[_GAVE_UP_IN] <= now:
-                self._check(now)
-            _, their_tag, their_to, kind, size, offset = _NOTE.unpack_from(peer.memory, slot)
-            if their_tag != tag:
-                agreed = False
-            if not kind:
-                continue
-            if kind == _NO_ROOM:
-                fits = False
-            elif their_to != EVERYONE and their_to != self._members.rank:
-                pass
-            elif kind == _SEGMENT:  # taken even in vain, or it would never be free again
-                parcels[peer.rank] = peer.arena.get(offset, size)
-            else:
-                block = peer.memory[body : body + size]
-                parcels[peer.rank] = [block.tobytes()] if kind == _ONE_FRAME else unpack_copy(block)
-        self._round = self._state[_FINISHED] = now
-        if not agreed:
-            return None
-        if fits:
-            return parcels
-        assert self.fallback is not None
-        return self.fallback.exchange(tag, parcel, to, deadline, into)
-
-    def _put(self, parcel: Parcel, size: int, to: int) -> tuple[int, int, int]:
-        readers = [self._places[p.rank] for p in self._peers if to in (EVERYONE, p.rank)]
-        if not readers:
-            return _NOTHING, 0, 0
-        try:
-            return _SEGMENT, *self._arena.put(parcel, size, readers)
-        except OSError:
-            return _NO_ROOM, 0, 0
-
-    def _wait_for(self, peer: _Peer, now: int, deadline: float | None) -> None:
-        """Spin briefly, then yield, then sleep: a long spin starves a peer on the same core."""
-        take = peer.take
-        for _ in self._spins:
-            if take(False):
-                return
-        started, give_way = time.monotonic(), libc().sched_yield
-        # Waking a core is slow, so stay up for a parcel that is on its way, if cores are spare.
-        while (waited := time.monotonic() - started) < _YIELD_SECONDS or (
-            self._spins and peer.state[_COPYING_IN] == now and waited < _COPY_SECONDS
-        ):
-            give_way()
-            if take(False):
-                return
-        deadline = self._members.deadline(deadline)
-        while True:
-            if take(True, min(_CHECK_SECONDS, deadline - time.monotonic())):
-                return
-            self._check(now)
-            if time.monotonic() >= deadline:
-                slot = (_SLOTS + (now & 1) * _SLOT_SIZE) // 8
-                late = [other.rank for other in self._peers if other.state[slot] != now]
-                raise self._members.late(late or [peer.rank])
-
-    def _check(self, now: int) -> None:
-        for peer in self._peers:
-            dead = birth_time(peer.address.pid) != peer.address.birth
-            if 0 < peer.state[_GAVE_UP_IN] <= now:
-                raise self._members.farewell(peer.rank, bytes(peer.memory[_FAREWELL:_SEMAPHORES]))
-            if dead and peer.state[_FINISHED] < now:
-                raise self._members.gone(peer.rank, f"its process {peer.address.pid} has ended")
-
-    def give_up(self, error: SafeprocError) -> None:
-        if self._state[_GAVE_UP_IN]:
-            return
-        pickled = pickle.dumps(error)
-        if len(pickled) > _SEMAPHORES - _FAREWELL:
-            pickled = pickle.dumps(BroadcastError(f"{error!s:.500}", getattr(error, "rank", None)))
-        self._memory[_FAREWELL : _FAREWELL + len(pickled)] = pickled
-        libc().sched_yield()  # a system call, so that the text is there before the mark
-        self._state[_GAVE_UP_IN] = self._round + 1
-        for post in self._posts:
-            post()
-        if self.fallback is not None:
-            self.fallback.give_up(error)
-
-    def close(self) -> None:
-        self._arena.close()
-        for peer in self._peers:
-            peer.arena.close()
-        if self.fallback is not None:
-            self.fallback.close()

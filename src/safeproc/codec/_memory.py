@@ -31,15 +31,55 @@ ADDRESS_SPACE = memoryview(_Span.from_address(0)).cast("B")
 
 
 class Frames(list[Any]):
-    """An encoded object: its description, then one flat buffer for each tensor or array."""
+    """An encoded object: its description, then one flat buffer for each tensor or array.
 
-    owners: Sequence[object] = ()  # keeps the buffers' memory alive
-    on_device: Sequence[torch.Tensor] = ()  # bytes that go from device to device
+    The buffers are borrowed. They must be sent or copied before the user's code runs again, since
+    it could resize a storage, which frees the old memory.
+    """
+
+    __slots__ = ("on_device", "owners")
+
+    owners: Sequence[object]  # keeps the buffers' memory alive
+    on_device: Sequence[torch.Tensor]  # bytes that go from device to device
 
 
-def host_view(dense: torch.Tensor) -> memoryview:
-    start = dense.data_ptr()
-    return ADDRESS_SPACE[start : start + dense.nbytes]
+# A storage, and the offset and size of some of its bytes. A tensor would not do: it can be given
+# another storage.
+Region = tuple[torch.UntypedStorage, int, int]
+
+
+def region_of(dense: torch.Tensor) -> Region:
+    return dense.untyped_storage(), int(dense.storage_offset()) * dense.itemsize, dense.nbytes
+
+
+def view_of(region: Region) -> memoryview:
+    storage, offset, size = region
+    if size and offset + size > storage.nbytes():
+        raise _too_small(storage, offset + size)
+    start = storage.data_ptr() + offset
+    return ADDRESS_SPACE[start : start + size]
+
+
+def check_storage(strided: torch.Tensor) -> None:
+    """torch's own copies read past the end of a storage that was shrunk or freed."""
+    if not strided.numel() or strided._is_zerotensor():
+        return
+    last = sum((n - 1) * step for n, step in zip(strided.shape, strided.stride(), strict=True))
+    needed = (int(strided.storage_offset()) + last + 1) * strided.itemsize
+    storage = strided.untyped_storage()
+    # A device that is written in Python keeps its bytes elsewhere.
+    if storage.device.type != "meta" and (needed > storage.nbytes() or not storage.data_ptr()):
+        raise _too_small(storage, needed)
+
+
+def _too_small(storage: torch.UntypedStorage, needed: int) -> ValueError:
+    size = storage.nbytes() if storage.data_ptr() else 0
+    return ValueError(f"a tensor needs {needed} bytes, but its storage was resized to {size}")
+
+
+def copy_of(frame: Any) -> memoryview:
+    """numpy asks for huge pages, which make new memory several times cheaper."""
+    return np.frombuffer(frame, np.uint8).copy().data
 
 
 def unguarded(buffer: Any) -> memoryview:
@@ -63,6 +103,7 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The elements in row-major order as uint8, on the same device. A view where that can be."""
+    check_storage(tensor)
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor._is_zerotensor():
         tensor = tensor.clone()

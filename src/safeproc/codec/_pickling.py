@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 import pickle
 import sys
 import types
@@ -13,17 +14,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..process._by_value import ByValuePickler
 from . import _rebuild
-from ._memory import ADDRESS_SPACE, DTYPE_NAMES, Frames, host_view
-from ._reduce import reduce_array, reduce_generator, reduce_storage, reduce_tensor
+from ._memory import DTYPE_NAMES, Frames, Region, region_of, view_of
+from ._reduce import reduce_array, reduce_generator, reduce_mesh, reduce_storage, reduce_tensor
 
 _MAIN_DEFINITION_LIMIT = 256 << 10
-_REUSE_LIMIT = 4096  # after a larger pickle, clearing the memo costs more than a new pickler
+_REUSE_LIMIT = 4096  # a pickler keeps the size of its buffer, which would slow every small message
 
 _SIMPLE_DTYPES = {
-    dtype: name
+    dtype: (name, dtype.itemsize)
     for dtype, name in DTYPE_NAMES.items()
     if not dtype.is_complex and not name.startswith("q")
 }
@@ -32,7 +34,28 @@ _SIMPLE_DTYPES = {
 _NEXT_VIEW = pickle.PickleBuffer(bytearray(1))
 
 _Tensor, _strided = torch.Tensor, torch.strided
-_host_tensor, _c_dump, _loads = _rebuild.host_tensor, pickle.Pickler.dump, pickle.loads
+_c_dump, _loads = pickle.Pickler.dump, pickle.loads
+
+
+def _host_tensor() -> None:
+    """Stands for `_rebuild.host_tensor`, as the first entry of every pickler's memo.
+
+    With cold caches, looking that function up by name costs a quarter of a small message's time.
+    So each pickle starts with ready-made opcodes that put it, or else None, in the receiver's memo.
+    """
+
+
+_seeded = pickle.Pickler(io.BytesIO())
+_seeded.memo = {id(_host_tensor): (0, _host_tensor)}
+_MEMO = _seeded.memo
+_PLAIN_START = pickle.dumps(None, 5)[:-1] + pickle.MEMOIZE + pickle.POP
+_TENSOR_START = b"%b\x05%b%b\nhost_tensor\n%b%b" % (
+    pickle.PROTO,
+    pickle.GLOBAL,
+    _rebuild.__name__.encode(),
+    pickle.MEMOIZE,
+    pickle.POP,
+)
 
 
 class _Output:
@@ -42,67 +65,81 @@ class _Output:
         self.chunks: list[bytes] = []
         self.write = self.chunks.append
         self.buffers: list[pickle.PickleBuffer] = []
-        self.views: list[memoryview] = []
-        self.owners: list[object] = []
+        self.sources: list[
+            Any
+        ] = []  # an array's view or a tensor's region, for each buffer of ours
         self.on_device: list[torch.Tensor] = []
         self.device_type: str | None = None
+        self.to_peers = False
 
-    def place_view(self, view: memoryview) -> object:
+    def place(self, source: memoryview | Region) -> object:
         """The result must be the first argument of what the reducer returns, to keep the order."""
-        self.views.append(view)
+        self.sources.append(source)
         return _NEXT_VIEW
 
     def place_tensor(self, flat: torch.Tensor) -> object:
         if flat.device.type == self.device_type:
             self.on_device.append(flat)
             return len(self.on_device) - 1
-        self.owners.append(flat := flat.cpu())
-        return self.place_view(host_view(flat))
+        return self.place(region_of(flat.cpu()))
 
-    def all_views(self) -> list[memoryview]:
-        """Ours, and among them those that other libraries' reducers gave."""
-        ours = iter(self.views)
-        return [
-            next(ours) if buffer is _NEXT_VIEW else np.frombuffer(buffer.raw(), np.uint8).data
-            for buffer in self.buffers
-        ]
+    def take_frames(self, head: bytes) -> Frames:
+        frames = Frames([head])
+        # Addresses are taken only now, since a reducer may have resized an earlier tensor.
+        for source in self.sources:
+            frames.append(view_of(source) if type(source) is tuple else source)
+        if len(self.sources) < len(self.buffers):  # other libraries' reducers gave the rest
+            ours = iter(frames[1:])
+            frames[1:] = [
+                next(ours) if buffer is _NEXT_VIEW else np.frombuffer(buffer.raw(), np.uint8).data
+                for buffer in self.buffers
+            ]
+        frames.owners, frames.on_device = self.sources, self.on_device
+        self.sources, self.on_device = [], []
+        self.buffers.clear()
+        return frames
 
 
 class _Pickler(ByValuePickler):
-    def __init__(self, main_by_value: bool = False) -> None:
+    def __init__(self, main_by_value: bool) -> None:
         self.output = _Output()
         self.main_by_value = main_by_value
         super().__init__(self.output, protocol=5, buffer_callback=self.output.buffers.append)
+        self.memo = _MEMO
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is _Tensor:
             # Each call into torch counts here, so the common case makes as few as it can.
-            name = _SIMPLE_DTYPES.get(obj.dtype)
+            simple = _SIMPLE_DTYPES.get(obj.dtype)
             output = self.output
             if (
-                name
+                simple
                 and obj.is_cpu
                 and obj.layout is _strided
                 and not (obj.requires_grad or obj.is_nested or obj.is_neg() or obj.__dict__)
                 and obj.is_contiguous()
                 and (size := obj.nbytes)
-                and (start := obj.data_ptr())
                 and output.device_type != "cpu"
+                and obj.data_ptr()
             ):
-                output.owners.append(obj)
-                output.views.append(ADDRESS_SPACE[start : start + size])
+                name, itemsize = simple
+                output.sources.append(
+                    (obj.untyped_storage(), obj.storage_offset() * itemsize, size)
+                )
+                if obj.ndim == 1:
+                    return _host_tensor, (_NEXT_VIEW, name, (size // itemsize,), (1,))
                 return _host_tensor, (_NEXT_VIEW, name, (*obj.shape,), obj.stride())
-        elif obj is _host_tensor:
-            return NotImplemented
         if isinstance(obj, _Tensor):
             return reduce_tensor(obj, self.output.place_tensor)
         if isinstance(obj, np.ndarray):
-            return reduce_array(obj, self.output.place_view)
+            return reduce_array(obj, self.output.place)
         if kind is torch.UntypedStorage or kind is torch.TypedStorage:
             return reduce_storage(obj)
         if kind is torch.Generator:
             return reduce_generator(obj)
+        if isinstance(obj, DeviceMesh):
+            return reduce_mesh(obj, self.output.to_peers)
         if kind is torch.dtype:
             return _rebuild.dtype, (DTYPE_NAMES[obj],)
         if kind is types.FunctionType or isinstance(obj, type):
@@ -126,34 +163,41 @@ def _import_home(definition: Any) -> None:
             importlib.import_module(definition.__module__)
 
 
-_idle_picklers: list[_Pickler] = []
+def _new_pickler(main_by_value: bool) -> tuple[_Pickler, _Output, list[bytes], dict[Any, Any]]:
+    """With the parts that `dump` needs, since a pickler's attributes are slow to read."""
+    pickler = _Pickler(main_by_value)
+    return pickler, pickler.output, pickler.output.chunks, pickler.globals_ref
 
 
-def dump(obj: Any, device_type: str | None = None, *, main_by_value: bool = False) -> Any:
+_idle_picklers: list[Any] = []
+
+
+def dump(
+    obj: Any, device_type: str | None = None, to_peers: bool = False, main_by_value: bool = False
+) -> Any:
     """The frames of `obj`: `Frames`, or just a tuple if there is nothing to keep alive.
 
     Tensors on `device_type` go to `on_device` in the result. All others go through the host.
+    With `to_peers`, what has a meaning only on this rank is refused.
     """
     try:
-        pickler = _Pickler(True) if main_by_value else _idle_picklers.pop()
+        parts = _new_pickler(True) if main_by_value else _idle_picklers.pop()
     except IndexError:
-        pickler = _Pickler()
-    output = pickler.output
+        parts = _new_pickler(False)
+    pickler, output, chunks, copied_globals = parts
     output.device_type = device_type
+    output.to_peers = to_peers
     _c_dump(pickler, obj)
-    head = b"".join(output.chunks)
-    frames: Any = (head,)
+    frames: Any
     if output.buffers or device_type:
-        views = output.views if len(output.views) == len(output.buffers) else output.all_views()
-        frames = Frames((head, *views))
-        frames.owners, frames.on_device = output.owners, output.on_device
-        output.owners, output.on_device = [], []
-        output.buffers.clear()
-        output.views.clear()
-    if len(head) < _REUSE_LIMIT and not (main_by_value or pickler.globals_ref):
-        pickler.clear_memo()
-        output.chunks.clear()
-        _idle_picklers.append(pickler)
+        frames = output.take_frames(head := b"".join([_TENSOR_START, *chunks]))
+    else:
+        head = _PLAIN_START + chunks[0] if len(chunks) == 1 else b"".join([_PLAIN_START, *chunks])
+        frames = (head,)
+    if len(head) < _REUSE_LIMIT and not (main_by_value or copied_globals):
+        pickler.memo = _MEMO
+        del chunks[:]
+        _idle_picklers.append(parts)
     return frames
 
 

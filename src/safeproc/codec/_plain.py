@@ -22,7 +22,8 @@ import numpy as np
 import torch
 
 from . import _rebuild
-from ._memory import DTYPE_NAMES, DTYPES, Frames, array_bytes, flat_bytes, host_view
+from ._memory import DTYPE_NAMES, DTYPES, Frames, array_bytes, flat_bytes, region_of, view_of
+from ._typed import is_record, simplified
 
 MAX_DEPTH = 100
 MAX_ITEMS = 1_000_000
@@ -40,7 +41,7 @@ _ML_DTYPE = re.compile(r"b?(float|u?int|complex)[0-9][0-9a-z_]*")
 _decoder = msgspec.msgpack.Decoder(list[bool | int | float | str | None])
 
 
-def dump_plain(obj: Any) -> Frames:
+def dump_plain(obj: Any, typed: bool = False) -> Frames:
     letters: list[str] = []
     scalars: list[Any] = []
     blobs: list[bytes] = []
@@ -62,7 +63,7 @@ def dump_plain(obj: Any) -> Frames:
             raise ValueError(f"more than {MAX_DIMENSIONS} dimensions need allow_pickle=True")
         add(letter, *details, len(shape), *shape)
 
-    def walk(node: Any, depth: int) -> None:
+    def walk(node: Any, depth: int, in_record: bool = False) -> None:
         kind = type(node)
         if kind is int and not -(2**63) <= node < 2**64:
             add_blob("I", node.to_bytes(node.bit_length() // 8 + 1, "little", signed=True))
@@ -79,7 +80,7 @@ def dump_plain(obj: Any) -> Frames:
             for item in (
                 (x for pair in node.items() for x in pair) if isinstance(node, dict) else node
             ):
-                walk(item, depth + 1)
+                walk(item, depth + 1, in_record)
         elif kind in (bytes, bytearray):
             add_blob("b" if kind is bytes else "B", node)
         elif kind is complex:
@@ -89,11 +90,13 @@ def dump_plain(obj: Any) -> Frames:
         elif kind in (torch.Tensor, torch.nn.Parameter) and _is_dense(node):
             letter = "T" if kind is torch.Tensor else "P"
             add_shaped(letter, node.shape, DTYPE_NAMES[node.dtype], node.requires_grad)
-            owners.append(flat := flat_bytes(node).cpu())
-            frames.append(host_view(flat))
+            owners.append(region := region_of(flat_bytes(node).cpu()))
+            frames.append(view_of(region))
         elif (kind is np.ndarray or isinstance(node, np.generic)) and (name := _name(node)):
             add_shaped("A" if kind is np.ndarray else "n", node.shape, name)
             frames.append(array_bytes(node))
+        elif typed and (in_record or is_record(node)) and (simple := simplified(node)) is not node:
+            walk(simple, depth, True)
         else:
             what = f"this {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
             raise TypeError(f"{what} is not plain data, so it needs allow_pickle=True")

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from ._memory import DTYPES, as_bits
 
@@ -144,6 +145,16 @@ def generator(device_type: str, state: np.ndarray[Any, Any]) -> torch.Generator:
 def storage(data: torch.Tensor, kind: torch.dtype | None) -> Any:
     raw = data.untyped_storage()
     return raw if kind is None else torch.TypedStorage(wrap_storage=raw, dtype=kind, _internal=True)
+
+
+def rank_bound(kind: Any, rank: int | None) -> Any:
+    """A blank instance of something that is right only on `rank`, or outside any group."""
+    if rank is not None and dist.is_initialized() and dist.get_rank() != rank:
+        raise pickle.UnpicklingError(
+            f"a DTensor or a DeviceMesh of rank {rank} cannot be used on rank {dist.get_rank()}; "
+            "send full_tensor() or to_local()"
+        )
+    return kind.__new__(kind)
 
 
 def dtype(name: str) -> torch.dtype:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from . import _rebuild
-from ._memory import DTYPE_NAMES, array_bytes, flat_bytes
+from ._memory import DTYPE_NAMES, array_bytes, check_storage, flat_bytes
 
 _STOCK_REDUCERS: Any = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
@@ -20,6 +21,8 @@ def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object])
     kind = type(tensor)
     if kind.__reduce_ex__ not in _STOCK_REDUCERS or kind in copyreg.dispatch_table:
         return NotImplemented
+    if kind.__name__ == "AsyncCollectiveTensor":  # its bytes may still be on their way
+        tensor.trigger_wait()  # type: ignore[attr-defined]
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         outer, (inner, _, details, state) = _STOCK_REDUCERS[0](tensor, 5)
         if inner is torch._utils._rebuild_wrapper_subclass:  # its inner tensors come back here
@@ -32,6 +35,8 @@ def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object])
     if tensor.is_meta:
         return NotImplemented
     if tensor.is_quantized:
+        if tensor.dtype not in (torch.quint4x2, torch.quint2x4):  # those share bytes
+            check_storage(tensor)
         if tensor.untyped_storage().nbytes() > tensor.nbytes:
             tensor = _rebuild.quietly(tensor.clone, [])
         return _rebuild.quietly, _rebuild.quietly(tensor.__reduce_ex__, [5])
@@ -46,6 +51,7 @@ def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object])
 
 def _reduce_strided(tensor: torch.Tensor, place: Callable[[torch.Tensor], object]) -> Any:
     """Send each covered element once, and keep the order of the dimensions in memory."""
+    check_storage(tensor)
     shape, old_strides = tuple(tensor.shape), tensor.stride()
     sent_shape = tuple(n if step else min(n, 1) for n, step in zip(shape, old_strides, strict=True))
     order = sorted(range(len(shape)), key=lambda dim: -old_strides[dim])
@@ -82,6 +88,16 @@ def reduce_storage(storage: Any) -> Any:
 def reduce_generator(generator: torch.Generator) -> Any:
     """Its state must stay on the CPU, wherever the receiver wants tensors."""
     return _rebuild.generator, (generator.device.type, generator.get_state().numpy())
+
+
+def reduce_mesh(mesh: Any, to_peers: bool) -> Any:
+    """Every DTensor holds a mesh. On another rank, its shard would pass for that rank's own."""
+    if to_peers:
+        raise TypeError(
+            "a DTensor or a DeviceMesh belongs to its rank; send full_tensor() or to_local()"
+        )
+    rank = dist.get_rank() if dist.is_initialized() else None
+    return _rebuild.rank_bound, (type(mesh), rank), mesh.__reduce_ex__(5)[2]
 
 
 def reduce_array(array: np.ndarray[Any, Any], place: Callable[[memoryview], object]) -> Any:

@@ -11,7 +11,7 @@ from ..broadcast._call import seconds_of
 from ..codec._pickling import dump
 from ..process._seeding import checked_seed
 from ..process._start import checked_method, choose_method
-from ..shm._arena import MAX_READERS
+from ..shm import MAX_READERS
 from ..tensors._devices import Device
 from ._handles import EngineGroup, group_of
 from ._interrupts import interrupt_deferred

@@ -11,11 +11,8 @@ from typing import Any
 
 import zmq
 
-from ..shm._arena import Arena
-from ..shm._layout import packed_size
-from ..shm._leases import ArenaReader
-from ..shm._mapping import libc
-from ._protocol import Segment
+from ..process._system import libc
+from ..shm import Arena, ArenaReader, Segment
 
 INLINE_LIMIT = 32 << 10
 
@@ -59,9 +56,9 @@ def sender(context: zmq.Context[Any], handle: int) -> zmq.Socket[bytes]:
 def to_body(frames: Sequence[Any], arena: Arena, readers: Iterable[int]) -> Any:
     if len(frames) == 1 and len(frames[0]) <= INLINE_LIMIT:
         return frames[0]
-    if (size := packed_size(frames)) > INLINE_LIMIT:
+    if sum(map(len, frames)) > INLINE_LIMIT:
         try:
-            return Segment(*arena.put(frames, size, readers))
+            return arena.put(frames, readers)
         except OSError:
             pass  # no room, so the socket carries it
     return list(frames)
@@ -70,7 +67,7 @@ def to_body(frames: Sequence[Any], arena: Arena, readers: Iterable[int]) -> Any:
 def from_body(body: Any, arena: ArenaReader) -> Sequence[Any]:
     if type(body) is bytes:
         return (body,)
-    return arena.get(body.offset, body.size) if type(body) is Segment else body
+    return arena.get(body) if type(body) is Segment else body
 
 
 # pyzmq's Python wrappers cost as much as the rest of a small call's code.

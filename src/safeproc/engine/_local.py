@@ -19,8 +19,7 @@ from ..process._keeper import is_stopped
 from ..process._stacks import StackFile
 from ..process._start import start
 from ..process._system import memory_file
-from ..shm._arena import Arena
-from ..shm._leases import ArenaReader
+from ..shm import Arena, ArenaReader, empty_pool
 from . import _link, _rank
 from ._interrupts import send_to_all
 from ._output import STREAMS, Relay, log_levels
@@ -56,6 +55,7 @@ class LocalCrew:
             stack.callback(os.close, fd)
             return fd
 
+        self._resources.callback(empty_pool)
         self._arena = ours(Arena(memory_file("requests")))
         store = until(theirs, memory_file("store"))
         lanes = [[until(theirs, fd) for fd in _link.private_endpoint()] for _ in range(2)]

@@ -9,16 +9,12 @@ from typing import Any, Protocol
 import msgspec
 
 from ..errors import WorkerDiedError
+from ..shm import Segment
 
 # What a request asks. Every request gets one reply, and a rank answers in order.
 BUILD, CALL, OPEN, NEXT, DROP, PING, CLOSE, RUN = range(8)
 # What a reply holds.
 VALUE, FAILURE, EXHAUSTED = range(3)
-
-
-class Segment(msgspec.Struct):
-    offset: int
-    size: int
 
 
 class Request(msgspec.Struct, array_like=True):

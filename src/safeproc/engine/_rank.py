@@ -16,8 +16,7 @@ import zmq
 from .. import worker
 from ..process._stacks import write_stacks_to
 from ..process._system import set_title
-from ..shm._arena import Arena
-from ..shm._leases import ArenaReader
+from ..shm import Arena, ArenaReader
 from . import _link
 from ._modes import Modes
 from ._output import redirect_output

@@ -15,6 +15,8 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from ._system import reserve_standard_streams
+
 _KILL_WAIT_SECONDS = 10.0
 
 
@@ -90,6 +92,7 @@ class Child:
 
 
 def control_pair() -> tuple[socket.socket, socket.socket]:
+    reserve_standard_streams()
     ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     for end in ends:
         end.setblocking(True)  # whatever socket.setdefaulttimeout says

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import _openmp
+from ._system import TRIMMER_THREAD
 
 _TEMPLATE = "start the child with the 'template' start method"
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -119,6 +120,7 @@ def _thread_hazards() -> Iterator[Hazard]:
     python_threads = {thread.native_id: thread.name for thread in threading.enumerate()}
     names = _thread_names()
     others = [name for tid, name in python_threads.items() if tid != threading.get_native_id()]
+    others = [name for name in others if name != TRIMMER_THREAD]
     native = [name for tid, name in names.items() if tid not in python_threads]
 
     for prefixes, hazard in _THREAD_HAZARDS.items():

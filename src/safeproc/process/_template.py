@@ -53,7 +53,6 @@ class _Request:
     path: list[str]
     argv: list[str]
     entropy: bytes
-    standard_streams: list[int]
 
 
 class _Helper:
@@ -87,7 +86,6 @@ class _Helper:
                 os.close(fd)
 
     def request(self, main: Main, fds: Sequence[int], preload: str) -> socket.socket:
-        streams = [fd for fd in range(3) if os.path.exists(f"/proc/self/fd/{fd}")]
         request = _Request(
             pickle.dumps(main),
             preload,
@@ -97,7 +95,6 @@ class _Helper:
             sys.path,
             sys.argv,
             child_entropy(),
-            streams,
         )
         ours, theirs = control_pair()
         with theirs, open(memory_file("request"), "wb") as file, contextlib.ExitStack() as undo:
@@ -106,7 +103,7 @@ class _Helper:
             file.seek(0)
             directory = os.open(".", os.O_PATH)
             try:
-                passed = [file.fileno(), theirs.fileno(), directory, *streams, *fds]
+                passed = [file.fileno(), theirs.fileno(), directory, 0, 1, 2, *fds]
                 if len(passed) > _MAX_DESCRIPTORS:
                     raise ValueError(f"{len(fds)} descriptors are too many to pass to a child")
                 socket.send_fds(self.requests, [b"go"], passed)
@@ -223,7 +220,7 @@ def _become_child(request: _Request, control: int, directory: int, *passed: int)
     fds = list(passed)
     for fd in fds:
         os.set_inheritable(fd, False)
-    for standard in request.standard_streams:
+    for standard in range(3):
         os.dup2(fds[0], standard)
         os.close(fds.pop(0))
     os.fchdir(directory)

@@ -20,10 +20,16 @@ class _Packed:
     value: Any
 
     def __reduce__(self) -> Any:
-        from .. import codec
+        from ..codec._format import borrowed_frames
 
-        # Ray stores such buffers without a copy of its own, and decode copies them out.
-        return _unpack, ([pickle.PickleBuffer(frame) for frame in codec.encode(self.value)],)
+        return _unpack, (_buffers(borrowed_frames(self.value, allow_pickle=True, typed=False)),)
+
+
+def _buffers(frames: Sequence[Any]) -> list[pickle.PickleBuffer]:
+    """Ray copies these straight into its store, and the receiver copies them out."""
+    from ..codec._memory import owning_view
+
+    return [pickle.PickleBuffer(owning_view(frame, frames)) for frame in frames]
 
 
 def _unpack(frames: Sequence[Any]) -> Any:
@@ -62,15 +68,13 @@ def to_message(header: tuple[Any, ...], frames: Sequence[Any]) -> Any:
     """Plain values and encoded frames as one value for Ray, which carries bytes most cheaply."""
     if len(frames) == 1 and len(frames[0]) <= INLINE_LIMIT:
         return marshal.dumps((header, (frames[0],)))
-    from ..codec._memory import owning_view
-
-    return header, [pickle.PickleBuffer(owning_view(frame, frames)) for frame in frames]
+    return header, _buffers(frames)
 
 
 def from_message(message: Any) -> tuple[Sequence[Any], Sequence[Any]]:
     if type(message) is bytes:
         return marshal.loads(message)  # type: ignore[no-any-return]
-    import numpy as np
+    from ..codec._memory import copy_of
 
     header, frames = message
-    return header, [np.frombuffer(frame, np.uint8).copy().data for frame in frames]
+    return header, [*map(copy_of, frames)]

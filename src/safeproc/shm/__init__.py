@@ -1,1 +1,20 @@
-"""Internal: shared memory that has no name, and so cannot be left behind."""
+"""Internal: the memory that large messages pass through, and the memory that results live in.
+
+Shared memory has no name, so it cannot be left behind. No result is ever a view of it.
+"""
+
+from ._arena import MAX_READERS, Arena, ArenaReader, Segment
+from ._pool import allocate, populate
+from ._retention import Demand, empty_pool, trim_later
+
+__all__ = [
+    "MAX_READERS",
+    "Arena",
+    "ArenaReader",
+    "Demand",
+    "Segment",
+    "allocate",
+    "empty_pool",
+    "populate",
+    "trim_later",
+]

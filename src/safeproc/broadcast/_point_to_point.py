@@ -1,0 +1,196 @@
+"""One object from one rank to another. No third rank takes part, so it goes through the group."""
+
+from __future__ import annotations
+
+import datetime
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ..codec._pickling import dump, load
+from ..errors import BroadcastError
+from ..shm import allocate
+from . import _call
+from ._channel import Channel
+from ._device import transfer
+from ._gloo import POINT_TO_POINT_TAG, Endpoint, Inbox, backend_of, with_prefix
+from ._transport import (
+    BATCH_SIZE,
+    FAILED,
+    MESSAGE_LIMIT,
+    Buffers,
+    Payload,
+    decode_message,
+    encode_message,
+    header_of,
+    split,
+)
+
+T = TypeVar("T")
+
+
+def send(channel: Channel, obj: Any, to: int) -> None:
+    """If `obj` cannot be encoded, the receiver is told, or it would take the next one for it."""
+    channel.check_usable()
+    me, cause = channel.rank, None
+    try:
+        frames = (
+            _call.encode_for_device(channel, obj) if channel.device_type else dump(obj, None, True)
+        )
+    except Exception as error:
+        cause, frames = error, [_call.summary_of(error).encode(errors="replace")[:2000]]
+    tag = _call.SEND if cause is None else FAILED
+    with _lock(channel, me, to):
+        if channel.has_gloo:
+            _interruptibly(channel, to, lambda: _send_over_gloo(channel, tag, frames, to))
+        else:
+            _send_over_device(channel, tag, frames, to)
+        if cause is None and channel.device_type:
+            transfer(channel.members.group(), frames.on_device, me, to)
+    if cause is not None:
+        try:
+            raise _refusal(channel, me, frames) from cause
+        finally:
+            del cause  # a cycle with its traceback would keep the object alive
+
+
+def receive(channel: Channel, origin: int | None) -> tuple[int, Any]:
+    """The sender and its object. With no `origin`, from whichever rank sends first."""
+    channel.check_usable()
+    with _lock(channel, origin, channel.rank):
+        if channel.has_gloo:
+            tag, payload = _interruptibly(
+                channel, origin, lambda: _receive_over_gloo(channel, origin)
+            )
+        elif origin is None:
+            raise ValueError("a group with no gloo backend cannot receive from any rank; give src")
+        else:
+            tag, payload = _receive_over_device(channel, origin)
+        if tag == FAILED:
+            raise _refusal(channel, payload.origin, payload.frames)
+        on_device = []
+        if channel.device_type:
+            on_device = _call.room_on_device(channel, payload.frames.pop())
+            transfer(channel.members.group(), on_device, payload.origin, channel.rank)
+    return payload.origin, load(payload.frames, None, on_device)
+
+
+def _lock(channel: Channel, sender: int | None, receiver: int) -> threading.Lock:
+    return channel.pair_locks.setdefault((sender, receiver), threading.Lock())
+
+
+def _refusal(channel: Channel, sender: int, frames: Buffers) -> BroadcastError:
+    name, cause = channel.names[sender], frames[0].decode(errors="replace")
+    return BroadcastError(f"rank {name} could not do its part in send_object_list: {cause}", name)
+
+
+def _time_limit(channel: Channel) -> datetime.timedelta:
+    return datetime.timedelta(seconds=channel.members.timeout())
+
+
+class _Pair(Endpoint):
+    """The stream of large payloads from `sender` to `receiver`, with waits that block."""
+
+    def __init__(self, channel: Channel, sender: int, receiver: int) -> None:
+        # Each direction has a tag of its own, so that two threads can use them at once.
+        tag = POINT_TO_POINT_TAG + 1 + (sender > receiver)
+        super().__init__(channel.members, sender + receiver - channel.rank, tag)
+        self._sending, self._inbox = sender == channel.rank, Inbox()
+        self._limit = _time_limit(channel)
+
+    def stream(self, buffers: Buffers) -> None:
+        move = self.send_batches if self._sending else self.receive_batches
+        for _ in move(split(buffers, BATCH_SIZE), self._await_signal):
+            pass
+        self.flush(None)
+
+    def _await_signal(self, _: object) -> None:
+        self._backend().recv(self._inbox.tensors, self.rank, self._tag).wait(self._limit)
+
+
+def _send_over_gloo(channel: Channel, tag: int, frames: Buffers, to: int) -> None:
+    _, _, (payload,) = header = header_of(tag, channel.rank, {to: frames})
+    message = encode_message(header)
+    is_long = len(message) > MESSAGE_LIMIT
+    first = with_prefix(encode_message(len(message)) if is_long else message)
+    backend = backend_of(channel.members.group())()
+    work = backend.send([torch.frombuffer(first, dtype=torch.uint8)], to, POINT_TO_POINT_TAG)
+    work.wait(_time_limit(channel))
+    if is_long:
+        _Pair(channel, channel.rank, to).stream([message])
+    if payload.sizes:
+        _Pair(channel, channel.rank, to).stream(frames)
+
+
+def _receive_over_gloo(channel: Channel, origin: int | None) -> tuple[int, Payload]:
+    backend, inbox = backend_of(channel.members.group())(), Inbox()
+    if origin is None:
+        work = backend.recv_anysource(inbox.tensors, POINT_TO_POINT_TAG)
+    else:
+        work = backend.recv(inbox.tensors, origin, POINT_TO_POINT_TAG)
+    work.wait(_time_limit(channel))
+    origin = work._source_rank() if origin is None else origin
+    header = decode_message(inbox.read()[1])
+    if type(header) is int:
+        _Pair(channel, origin, channel.rank).stream(block := allocate([header]))
+        header = decode_message(block[0])
+    tag, _, (payload,) = header
+    if payload.sizes:
+        payload.frames = allocate(payload.sizes)
+        _Pair(channel, origin, channel.rank).stream(payload.frames)
+    return tag, payload
+
+
+def _interruptibly(channel: Channel, peer: int | None, action: Callable[[], T]) -> T:
+    """gloo's waits ignore Ctrl-C, so a thread does them."""
+    members, outcome = channel.members, queue.SimpleQueue[Any]()
+    peers = [r for r in range(channel.size) if r != channel.rank] if peer is None else [peer]
+
+    def run() -> None:
+        try:
+            outcome.put(action())
+        except RuntimeError as error:
+            if "Timed out" in str(error):
+                outcome.put(members.late(peers))
+            elif len(peers) == 1:
+                outcome.put(members.gone(peers[0], error))
+            else:
+                outcome.put(BroadcastError(f"the sender is gone: {error}"))
+        except Exception as error:
+            outcome.put(error)
+
+    thread = threading.Thread(target=run, name="safeproc-gloo", daemon=True)
+    try:
+        thread.start()
+        if isinstance(result := outcome.get(), Exception):
+            raise result
+        return cast(T, result)
+    except BroadcastError:
+        raise  # the other connections still work
+    except BaseException as error:
+        # What was posted would take the next message, and only closing withdraws it.
+        channel.fail(error)
+        Endpoint(members, peers[0], POINT_TO_POINT_TAG).hang_up()
+        if thread.is_alive():
+            thread.join(0.5)
+        raise
+
+
+def _send_over_device(channel: Channel, tag: int, frames: Any, to: int) -> None:
+    message = bytearray(encode_message((tag, {}, [Payload(channel.rank, to, frames)])))
+    for part in (bytearray(len(message).to_bytes(8, "little")), message):
+        staged = torch.frombuffer(part, dtype=torch.uint8).to(channel.device())
+        transfer(channel.members.group(), [staged], channel.rank, to)
+
+
+def _receive_over_device(channel: Channel, origin: int) -> tuple[int, Payload]:
+    def take(size: int) -> memoryview:
+        staged = torch.empty(size, dtype=torch.uint8, device=channel.device())
+        transfer(channel.members.group(), [staged], origin, channel.rank)
+        return staged.cpu().numpy().data
+
+    tag, _, (payload,) = decode_message(take(int.from_bytes(take(8), "little")))
+    return tag, payload
