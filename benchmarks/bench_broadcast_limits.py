@@ -12,13 +12,21 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from payloads import MIB, PAYLOADS, bf16, is_large, ping_pong, read_every_page, with_torch
 from report import duration, faster, in_turns, table, within
 
 import safeproc
-from safeproc.broadcast import broadcast_into, broadcast_object
+from safeproc.broadcast import (
+    _channel,
+    _gloo,
+    _shm,
+    all_gather_object,
+    broadcast_into,
+    broadcast_object,
+)
 
 WAYS = {
     "safeproc": broadcast_object,
@@ -66,17 +74,60 @@ def in_place():
 
 def many_ranks():
     rows = []
-    for name, calls in (("control", 30), ("batch", 10), ("1 MiB", 5), ("16 MiB", 1)):
-        payload = PAYLOADS[name]()
+    for name, calls in (
+        ("control", 30),
+        ("batch", 10),
+        ("1 MiB", 5),
+        ("16 MiB", 1),
+        ("weights", 1),
+    ):
+        payload = PAYLOADS[name]() if dist.get_rank() == 0 else None
+        repeats, rounds = (1, 1) if name == "weights" else (2, 5)
         actions = {w: functools.partial(send_and_use, f, payload, calls) for w, f in WAYS.items()}
         times = in_turns(
-            {w: functools.partial(slowest_rank, f, 2) for w, f in actions.items()}, rounds=3
+            {w: functools.partial(slowest_rank, f, repeats) for w, f in actions.items()},
+            rounds=rounds,
         )
         ours, gloo, torchs = (seconds / calls for seconds in times.values())
-        cells = map(duration, (ours, gloo, torchs))
-        rows.append([name, *cells, faster(ours, min(gloo, torchs), 1)])
+        rows.append([name, *map(duration, (ours, gloo, torchs)), faster(gloo, torchs, 1)])
     title = f"{dist.get_world_size()} ranks on {len(os.sched_getaffinity(0))} cores"
-    return title, ["payload", *WAYS, "against the better of the two"], rows
+    return title, ["payload", *WAYS, "gloo alone, than torch"], rows
+
+
+def cost_of_a_call():
+    """Counts every message of ours: a semaphore's post, or a send through gloo."""
+    sent, rows, me = [], [], psutil.Process()
+    start, connect = _gloo.Endpoint._start, _shm.ShmConnection.__init__
+
+    def counted_start(endpoint, operation, *args):
+        sent.extend([1] * (operation == "send"))
+        return start(endpoint, operation, *args)
+
+    def counted_connect(connection, rank, post, *args):
+        connect(connection, rank, lambda: sent.append(1) or post(), *args)
+
+    _gloo.Endpoint._start, _shm.ShmConnection.__init__ = counted_start, counted_connect
+    for route, per_host in (("one host", 64), ("8 hosts of 8", 8), ("gloo alone", 1)):
+        _channel.host_key = lambda per_host=per_host: dist.get_rank() // per_host
+        dist.barrier(group := dist.new_group())
+        threads, private = me.num_threads(), me.memory_info().rss - me.memory_info().shared
+        broadcast_object(group=group)
+        private = me.memory_info().rss - me.memory_info().shared - private
+        cells = [over_ranks(me.num_threads() - threads), over_ranks(private) / MIB]
+        cells.append(over_ranks(shared_bytes()) / MIB)
+        for call in (
+            functools.partial(broadcast_object, PAYLOADS["control"](), group=group),
+            functools.partial(all_gather_object, PAYLOADS["control"](), group),
+            functools.partial(broadcast_object, PAYLOADS["1 MiB"](), group=group),
+        ):
+            sent.clear()
+            call()
+            cells.append(over_ranks(len(sent), dist.ReduceOp.SUM))
+        rows.append([route, *(f"{cell:.3g}" if cell < 100 else f"{cell:.0f}" for cell in cells)])
+        dist.destroy_process_group(group)
+    header = ["route", "most threads added", "most private MiB", "shared MiB on a host"]
+    header += ["messages: control", "all-gather", "1 MiB"]
+    return f"The cost of a call at {dist.get_world_size()} ranks", header, rows
 
 
 def hard_payloads():
@@ -125,37 +176,41 @@ def peak_growth(action):
     return max(samples) - samples[0]
 
 
-def pool_bytes():
+def shared_bytes():
     files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
     return sum(p.stat().st_blocks * 512 for p in files if "safeproc-broadcast" in os.readlink(p))
 
 
-def until_the_pool_is_empty():
-    dist.barrier()
-    start = time.perf_counter()
-    while pool_bytes() > 4 * MIB and time.perf_counter() < start + 20:
-        time.sleep(0.02)
-    return over_ranks(time.perf_counter() - start)
+def with_bare_gloo(weights, src, count):
+    """The least that torch can do: the shapes are known, and the receiver needs new tensors."""
+    weights = weights or {n: torch.empty(2 * MIB, dtype=torch.bfloat16) for n in range(count)}
+    for tensor in weights.values():
+        dist.broadcast(tensor, src)
+    return weights
+
+
+def first_time(way, payload):
+    safeproc.empty_pool()
+    time.sleep(3)  # a virtual machine gives freed memory back to its host meanwhile
+    return slowest_rank(functools.partial(way, payload, 0), 1, warm_up=0)
 
 
 def scale():
     rows = []
-    for count, names in ((64, list(WAYS)), (640, list(WAYS)[:2])):
+    for count in (64, 640):
         size = count * 4 * MIB
         payload = None if dist.get_rank() else {f"layer{n}": bf16(4 * MIB) for n in range(count)}
-        for name in names:
-            dist.barrier()
-            start = time.perf_counter()
-            growth = peak_growth(functools.partial(WAYS[name], payload, 0))
-            first = time.perf_counter() - start
-            again = functools.partial(send_and_use, WAYS[name], payload)
-            later = slowest_rank(again, 1 if name == "torch" else 3, warm_up=0)
-            held, emptied = pool_bytes(), until_the_pool_is_empty()
-            pool = f"after {duration(emptied)}" if held > size else ""
-            pool = "MISSED" if pool_bytes() > 4 * MIB else pool
-            cells = duration(first), duration(later), f"{growth / size:.2f}"
-            rows.append([f"{size // MIB} MiB", name, *cells, pool])
-    header = ["weights", "way", "first time", "later", "peak copies on the host", "pool given back"]
+        ways = {name: way for name, way in WAYS.items() if name != "torch"}
+        ways["dist.broadcast for each tensor"] = functools.partial(with_bare_gloo, count=count)
+        firsts = in_turns({n: functools.partial(first_time, f, payload) for n, f in ways.items()})
+        for name, way in ways.items():
+            safeproc.empty_pool()
+            growth = peak_growth(functools.partial(way, payload, 0))
+            later = slowest_rank(functools.partial(send_and_use, way, payload))
+            ratio = "" if name == "safeproc" else faster(firsts["safeproc"], firsts[name], 1)
+            cells = duration(firsts[name]), ratio, duration(later), f"{growth / size:.2f}"
+            rows.append([f"{size // MIB} MiB", name, *cells])
+    header = ["weights", "way", "first time", "safeproc is", "later", "peak copies on the host"]
     return "Size and memory, two ranks", header, rows
 
 
@@ -173,7 +228,9 @@ def first_call_and_waiting():
     rows = []
     for name, way in list(WAYS.items())[:2]:
         first = statistics.median(first_call(way) for _ in range(7))
-        way(1)
+        for _ in range(20):  # so that the receiver expects another step
+            dist.get_rank() or time.sleep(0.005)
+            way(1)
         start, cpu = time.perf_counter(), time.process_time()
         if dist.get_rank() == 0:
             time.sleep(3)
@@ -189,6 +246,8 @@ PARTS = {
     "in-place": (in_place, 2),
     "4-ranks": (many_ranks, 4),
     "8-ranks": (many_ranks, 8),
+    "16-ranks": (many_ranks, 16),
+    "64-ranks": (cost_of_a_call, 64),
     "hard": (hard_payloads, 2),
     "scale": (scale, 2),
     "waiting": (first_call_and_waiting, 2),

@@ -75,27 +75,29 @@ def compute(seconds):
         weights @ weights
 
 
-def paced(broadcast, payload, pause, count, skip=0):
-    """Rank 0 calls `pause` before each message to rank 1. Medians, without the first `skip`."""
-    use, moments, cpu = is_large(payload) and read_every_page, [], []
+def paced(ways, payload, pause, count, skip):
+    """Rank 0 calls `pause` before each message, and the ways take turns. `skip` warm up first."""
+    use, records = is_large(payload) and read_every_page, {name: [] for name in ways}
     dist.barrier()
-    for number in range(skip + count):
-        if number == skip:
-            began, spent = time.perf_counter(), time.process_time()
-        if dist.get_rank() == 0:
-            pause()
-            before, start = time.process_time(), time.perf_counter()
-            broadcast(payload, 0)
-            cpu.append(time.process_time() - before)
-            moments.append(start)
-        else:
-            received = broadcast(None, 0)
-            if use:
+    for _ in range(skip + count):
+        for name, broadcast in ways.items():
+            if dist.get_rank() == 0:
+                pause()
+            cpu, start = time.process_time(), time.perf_counter()  # one clock for the whole host
+            received = broadcast(None if dist.get_rank() else payload, 0)
+            if use and dist.get_rank():
                 use(received)
-            moments.append(time.perf_counter())  # one clock serves all processes of a host
+            records[name].append((start, time.perf_counter(), time.process_time() - cpu))
             del received
-    share = (time.process_time() - spent) / (time.perf_counter() - began)
-    dist.all_gather_object(both := [None, None], (moments[skip:], cpu[skip:], share))
-    (starts, cpu, _), (ends, _, share) = both
-    seconds = statistics.median(end - start for start, end in zip(starts, ends, strict=True))
-    return Paced(seconds, statistics.median(cpu), share)
+    dist.all_gather_object(both := [None, None], records)
+    return {name: _summary(both[0][name][skip:], both[1][name][skip:]) for name in ways}
+
+
+def _summary(source, receiver):
+    return Paced(
+        statistics.median(
+            theirs[1] - ours[0] for ours, theirs in zip(source, receiver, strict=True)
+        ),
+        statistics.median(cpu for _, _, cpu in source),
+        sum(cpu for _, _, cpu in receiver) / sum(end - start for start, end, _ in receiver),
+    )

@@ -240,6 +240,26 @@ def test_a_death_is_named_at_once_when_a_message_is_half_across(size, victim):
     assert type(error) is BroadcastError and error.rank == victim and seconds < SOON
 
 
+@pytest.mark.parametrize("interfaces", ["lo", "lo,lo"])
+def test_nothing_is_written_to_a_target_after_its_call_has_failed(interfaces):
+    def work(rank, store):
+        os.environ["GLOO_SOCKET_IFNAME"] = interfaces
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        send_batches, target = _gloo.Endpoint.send_batches, filled(rank, SIZES[2])
+
+        def too_late(*args):
+            store.wait(["failed"])
+            return send_batches(*args)
+
+        _gloo.Endpoint.send_batches = too_late
+        failure_of(take("gloo", rank).into, target, timeout=3 if rank else None)
+        store.set("failed" if rank else "sent", "")
+        store.wait(["sent"])
+        return is_filled(target, rank, SIZES[2])
+
+    assert run_ranks(work, init=False) == [True] * 2
+
+
 def test_a_rank_that_gave_up_holds_up_no_sender_of_a_large_payload():
     def case(on):
         aside = dist.new_group()

@@ -125,8 +125,7 @@ def test_a_wait_ends_at_the_groups_timeout_or_on_ctrl_c(ending):
             if ending is DeadlineError:
                 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.3), group)
             else:
-                signal.signal(signal.SIGALRM, signal.default_int_handler)
-                signal.setitimer(signal.ITIMER_REAL, 0.3)
+                interrupt_soon()
             with pytest.raises(ending) as caught:
                 recv_object_list([None], 1, group)
             assert ending is KeyboardInterrupt or caught.value.ranks == [1]
@@ -136,3 +135,46 @@ def test_a_wait_ends_at_the_groups_timeout_or_on_ctrl_c(ending):
         return "done"
 
     assert run_ranks(work) == ["done"] * 2
+
+
+def interrupt_soon():
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+
+
+@pytest.mark.parametrize("interfaces", ["lo", "lo,lo", "lo,lo,lo"])
+def test_an_interrupted_send_never_arrives(interfaces):
+    def work(rank, store):
+        os.environ["GLOO_SOCKET_IFNAME"] = interfaces
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        if rank:
+            interrupt_soon()
+            with pytest.raises(KeyboardInterrupt):
+                send_object_list([filled(1, SIZES[2])], 0)
+            return store.set("interrupted", "")
+        store.wait(["interrupted"])
+        with pytest.raises(BroadcastError, match="rank 1 is gone"):
+            recv_object_list([None], 1)
+        return "refused"
+
+    assert run_ranks(work, init=False)[0] == "refused"
+
+
+def test_an_interrupted_receive_from_any_rank_swallows_no_message():
+    def work(rank, store):
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
+        dist.barrier()
+        if rank == 1:
+            os._exit(0)
+        if rank == 0:
+            interrupt_soon()
+            with pytest.raises(KeyboardInterrupt):
+                recv_object_list([None])
+            return store.set("interrupted", "")
+        store.wait(["interrupted"])
+        time.sleep(0.2)  # for the hang-up to arrive
+        with pytest.raises(BroadcastError, match="rank 0 is gone"):
+            send_object_list([1], 0)
+        return "refused"
+
+    assert run_ranks(work, 3, init=False)[2] == "refused"

@@ -75,6 +75,21 @@ def test_records_arrive_with_their_types_and_tensors():
     assert_same([*output.spans[0], output.by_layer], [1, ramp(2), {4: ramp(3)}])
 
 
+class Sparse(msgspec.Struct, omit_defaults=True):
+    first: int = None
+    second: int = 2
+
+
+class Short(Sparse, array_like=True):
+    third: int = None
+    last: int | msgspec.UnsetType = msgspec.UNSET
+
+
+@pytest.mark.parametrize("sent", [Sparse(), Sparse(second=3), Short(1), Short(1, 2, 3)])
+def test_what_msgspec_leaves_out_is_left_out(sent):
+    assert through((Reason.STOP, sent), tuple[Reason, type(sent)]) == (Reason.STOP, sent)
+
+
 def test_with_no_type_a_record_arrives_as_its_fields():
     assert through(Sampling(), None) == {"temperature": 1.0, "bias": None}
     assert b"Sampling" not in bytes(codec.encode(Sampling(), allow_pickle=False, typed=True)[0])
@@ -96,6 +111,8 @@ def test_a_message_of_another_shape_is_a_value_error(sent, text):
 def test_a_field_that_is_not_plain_and_a_cycle_are_refused():
     with pytest.raises(TypeError, match="range is not plain data"):
         through(Box(range(2)), Box)
+    with pytest.raises(TypeError, match="a record as a key"):
+        through({Box(1)}, set[Box])
     cycle = Box(None)
     cycle.content = cycle
     with pytest.raises(ValueError, match="a cycle"):

@@ -302,12 +302,16 @@ def test_a_started_driver_is_never_forked():
 
 
 @pytest.mark.parametrize(("size", "shared"), [(16, False), (1 << 20, True)])
-def test_large_arguments_and_results_lie_in_shared_memory(size, shared):
-    def is_shared(tensor):
+def test_large_arguments_and_results_pass_through_shared_memory(size, shared):
+    def spans():
         with open("/proc/self/maps") as maps:
-            spans = [line.split()[0].split("-") for line in maps if "memfd:safeproc" in line]
-        return any(int(low, 16) <= tensor.data_ptr() < int(high, 16) for low, high in spans)
+            found = [line.split()[0].split("-") for line in maps if "memfd:safeproc-re" in line]
+        return [range(int(low, 16), int(high, 16)) for low, high in found]
+
+    def came_through(tensor):
+        assert not any(tensor.data_ptr() in span for span in spans())
+        return any(len(span) >= tensor.nbytes for span in spans())
 
     with safeproc.launch(Probe) as engines:
-        assert engines[0].call("run", is_shared, torch.ones(size)) is shared
-        assert is_shared(engines[0].call("run", torch.ones, size)) is shared
+        assert engines[0].call("run", came_through, torch.ones(size)) is shared
+        assert came_through(engines[0].call("run", torch.ones, 2 * size)) is shared

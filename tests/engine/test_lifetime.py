@@ -172,13 +172,13 @@ def test_ctrl_c_while_the_ranks_are_being_made_leaves_nothing(monkeypatch):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_ctrl_c_while_a_result_is_freed_is_not_lost(monkeypatch):
-    with safeproc.launch(Probe) as engines:
-        results = engines.call("run", torch.ones, 1 << 20)
-        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
-            patch.setattr(os, "pread", lambda *_: signal.raise_signal(signal.SIGINT))
-            results.clear()
-            time.sleep(10)
+def test_exit_is_quiet_while_a_large_result_is_held():
+    script = """
+        import os, torch, safeproc
+        from probes import Probe
+        os.held = safeproc.launch(Probe).call("echo", torch.ones(1 << 20))  # torn down late
+    """
+    assert run_command(python(script)).stderr == ""
 
 
 def test_close_finishes_the_calls_and_lets_the_engine_clean_up(runtime, tmp_path):

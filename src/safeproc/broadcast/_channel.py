@@ -139,7 +139,7 @@ class Channel:
             transports, self.transports = set(self.transports.values()), {}
             for transport in transports:
                 transport.close()
-            if transports:
+            if transports or self.pair_locks:
                 empty_pool()
 
 

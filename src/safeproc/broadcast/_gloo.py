@@ -27,8 +27,10 @@ from ._transport import MESSAGE_LIMIT, Buffers, Members, scatter
 JOIN_BELOW = 64 << 10  # smaller buffers travel together, since a message costs more than a copy
 
 # Users of one group keep apart by their tags. Point-to-point calls use the next two as well.
-_UNUSED_TAG, GROUP_TAG, HOSTS_TAG, POINT_TO_POINT_TAG = range(0x5AFE_0000, 0x5AFE_0004)
-_DATA = 840  # is added to a tag; gloo picks an interface by the remainder, and order holds in one
+GROUP_TAG, HOSTS_TAG, POINT_TO_POINT_TAG = range(0x5AFE_0000, 0x5AFE_0003)
+# These are added to a tag. gloo picks an interface by the remainder, which they keep, and both the
+# order of messages and a hang-up hold only within one interface.
+_DATA, _UNUSED = 840, 2 * 840
 
 HEADER, SIGNAL, FAILURE, ROLL_CALL, _CLOSE = range(5)
 _PREFIX = struct.Struct("II")  # a message's kind and size
@@ -103,11 +105,15 @@ class Endpoint:
                     scatter(block, run)
             yield batch
 
-    def hang_up(self) -> None:
-        """Close all the group's connections, as gloo does when a wait times out."""
-        if work := self._start("recv", bytearray(1), _UNUSED_TAG):
+    def hang_up(self) -> bool:
+        """Close the connections to all peers, as gloo does when a wait times out.
+
+        False if this one was closed already, and so could not be used for that.
+        """
+        if work := self._start("recv", bytearray(1), self._tag + _UNUSED):
             time_out(work)
         self._transfers.clear()
+        return work is not None
 
     def _finish_transfers(self, count: int) -> None:
         for work, _ in self._transfers[:count]:

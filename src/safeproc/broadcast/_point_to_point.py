@@ -173,7 +173,8 @@ def _interruptibly(channel: Channel, peer: int | None, action: Callable[[], T]) 
     except BaseException as error:
         # What was posted would take the next message, and only closing withdraws it.
         channel.fail(error)
-        Endpoint(members, peers[0], POINT_TO_POINT_TAG).hang_up()
+        for tag in range(POINT_TO_POINT_TAG, POINT_TO_POINT_TAG + 3):
+            any(Endpoint(members, each, tag).hang_up() for each in peers)
         if thread.is_alive():
             thread.join(0.5)
         raise

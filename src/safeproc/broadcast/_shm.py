@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import _multiprocessing
 import ctypes
+import functools
+import math
 import mmap
+import operator
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..process._keeper import birth_time
-from ..process._system import libc, memory_file, reserve_standard_streams
+from ..process._system import cpu_quota, libc, memory_file, reserve_standard_streams
 from ..shm import populate
 from ._ring import RING_SIZE, Ring
 from ._transport import MESSAGE_LIMIT
@@ -35,6 +38,7 @@ class Address(NamedTuple):
     birth: int | None
     fd: int
     inode: int
+    cpus: int  # a bit for each that the process may run on
 
 
 def host_key() -> object:
@@ -47,8 +51,9 @@ def host_key() -> object:
 def new_address() -> Address:
     """Of this process and an empty memory file, which the caller closes once all have attached."""
     pid = int(os.readlink("/proc/self"))  # not getpid: /proc may belong to an outer namespace
-    birth, fd = birth_time(pid), memory_file("broadcast")
-    return Address(pid, birth, fd, os.fstat(fd).st_ino)
+    birth, cpus = birth_time(pid), sum(1 << cpu for cpu in os.sched_getaffinity(0))
+    fd = memory_file("broadcast")
+    return Address(pid, birth, fd, os.fstat(fd).st_ino, cpus)
 
 
 class ShmConnection:
@@ -122,6 +127,11 @@ class Host:
         views = [(slot[:8].cast("Q"), slot[16:]) for slot in slots]
         boxes = (views[:2], views[2:]) if self.rank < peer else (views[2:], views[:2])
         return ShmConnection(peer, _semaphore(ours).release, _semaphore(theirs).acquire, *boxes)
+
+    def has_a_core_each(self) -> bool:
+        """Ranks that are pinned see only their own cores, so count those of them all."""
+        cpus = functools.reduce(operator.or_, (each.cpus for each in self.addresses.values()))
+        return len(self.addresses) <= min(cpus.bit_count(), cpu_quota() or math.inf)
 
     def is_dead(self, rank: int) -> bool:
         address = self.addresses[rank]

@@ -14,7 +14,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..errors import SafeprocError
-from ..process._system import usable_cpus
 from ..shm import allocate
 from ._gloo import GlooConnection
 from ._monitor import Monitor
@@ -84,7 +83,7 @@ class TreeTransport:
         self._monitor = Monitor(members, host, self._remote)
         self._words, self._state = self._monitor.words, self._monitor.state
         self._place = members.rank, parent, children, self._state
-        has_own_core = len(self._local) < usable_cpus()
+        has_own_core = host is not None and host.has_a_core_each()
         self._spinner = Spinner(has_own_core)
         self._spins = range(SPINS if has_own_core and not self._remote else 1)
         for connection in self._remote:

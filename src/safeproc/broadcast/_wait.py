@@ -62,7 +62,7 @@ class Spinner:
         # One wait that was much shorter or longer than the others does not count.
         odd = len(recent) > 3
         early = started + 0.9 * recent[odd] - _AWAKE_SECONDS
-        late = min(started + recent[-1 - odd] + _AWAKE_SECONDS, early + _MAX_AWAKE_SECONDS)
+        late = min(started + 1.1 * recent[-1 - odd] + _AWAKE_SECONDS, early + _MAX_AWAKE_SECONDS)
         return take(True, max(early - time.monotonic(), 0)) or self._stay_awake(take, late)
 
     def _stay_awake(self, take: Take, until: float) -> bool:
@@ -73,7 +73,8 @@ class Spinner:
                 return False
             if now > warm_at and self._has_own_core:
                 # Caches go cold within a millisecond, and cold code decodes ten times slower.
-                load(decode_message(self._sample)[1][0])
+                with torch._C.DisableTorchFunction():  # the user's modes must not see this
+                    load(decode_message(self._sample)[1][0])
                 warm_at = now + _WARM_UP_SECONDS
             else:
                 give_way()  # os.sched_yield would keep the GIL

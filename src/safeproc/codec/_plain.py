@@ -23,7 +23,7 @@ import torch
 
 from . import _rebuild
 from ._memory import DTYPE_NAMES, DTYPES, Frames, array_bytes, flat_bytes, region_of, view_of
-from ._typed import is_record, simplified
+from ._typed import check_keys, simplified
 
 MAX_DEPTH = 100
 MAX_ITEMS = 1_000_000
@@ -63,7 +63,7 @@ def dump_plain(obj: Any, typed: bool = False) -> Frames:
             raise ValueError(f"more than {MAX_DIMENSIONS} dimensions need allow_pickle=True")
         add(letter, *details, len(shape), *shape)
 
-    def walk(node: Any, depth: int, in_record: bool = False) -> None:
+    def walk(node: Any, depth: int) -> None:
         kind = type(node)
         if kind is int and not -(2**63) <= node < 2**64:
             add_blob("I", node.to_bytes(node.bit_length() // 8 + 1, "little", signed=True))
@@ -76,11 +76,12 @@ def dump_plain(obj: Any, typed: bool = False) -> Frames:
                 raise ValueError(f"a cycle, or nesting past {MAX_DEPTH}, needs allow_pickle=True")
             if isinstance(node, dict | set | frozenset):
                 _check_hashes(node)
+                check_keys(node)
             add(_LETTERS[kind], len(node))
             for item in (
                 (x for pair in node.items() for x in pair) if isinstance(node, dict) else node
             ):
-                walk(item, depth + 1, in_record)
+                walk(item, depth + 1)
         elif kind in (bytes, bytearray):
             add_blob("b" if kind is bytes else "B", node)
         elif kind is complex:
@@ -95,8 +96,8 @@ def dump_plain(obj: Any, typed: bool = False) -> Frames:
         elif (kind is np.ndarray or isinstance(node, np.generic)) and (name := _name(node)):
             add_shaped("A" if kind is np.ndarray else "n", node.shape, name)
             frames.append(array_bytes(node))
-        elif typed and (in_record or is_record(node)) and (simple := simplified(node)) is not node:
-            walk(simple, depth, True)
+        elif typed and (simple := simplified(node)) is not node:
+            walk(simple, depth)
         else:
             what = f"this {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
             raise TypeError(f"{what} is not plain data, so it needs allow_pickle=True")

@@ -94,7 +94,8 @@ def reduce_mesh(mesh: Any, to_peers: bool) -> Any:
     """Every DTensor holds a mesh. On another rank, its shard would pass for that rank's own."""
     if to_peers:
         raise TypeError(
-            "a DTensor or a DeviceMesh belongs to its rank; send full_tensor() or to_local()"
+            "a DTensor or a DeviceMesh belongs to its rank; send full_tensor(), to_local() or "
+            "the mesh's shape"
         )
     rank = dist.get_rank() if dist.is_initialized() else None
     return _rebuild.rank_bound, (type(mesh), rank), mesh.__reduce_ex__(5)[2]

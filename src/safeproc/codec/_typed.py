@@ -22,16 +22,19 @@ def fields_of(record: Any) -> dict[str, Any] | list[Any]:
     `msgspec.to_builtins` would go deeper, and lose the types of what the fields hold.
     """
     if not isinstance(record, msgspec.Struct):
-        return _without_unset({f.name: getattr(record, f.name) for f in dataclasses.fields(record)})
-    config = record.__struct_config__
-    values = msgspec.structs.astuple(record)
-    fields = {} if config.tag_field is None else {config.tag_field: config.tag}
-    fields.update(zip(record.__struct_encode_fields__, values, strict=True))
-    return list(fields.values()) if config.array_like else _without_unset(fields)
-
-
-def _without_unset(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not msgspec.UNSET}
+        pairs = ((field.name, getattr(record, field.name)) for field in dataclasses.fields(record))
+        return {name: value for name, value in pairs if value is not msgspec.UNSET}
+    config, names = record.__struct_config__, record.__struct_encode_fields__
+    defaults = record.__struct_defaults__ if config.omit_defaults else ()
+    default_of = dict(zip(names[::-1], defaults[::-1], strict=False))
+    fields: dict[str, Any] = {} if config.tag_field is None else {config.tag_field: config.tag}
+    fields.update(zip(names, msgspec.structs.astuple(record), strict=True))
+    for name in reversed(names):
+        if fields[name] is msgspec.UNSET or fields[name] is default_of.get(name, msgspec.UNSET):
+            del fields[name]
+        elif config.array_like:  # only the end of an array can be left out
+            break
+    return list(fields.values()) if config.array_like else fields
 
 
 def simplified(node: Any) -> Any:
@@ -41,6 +44,11 @@ def simplified(node: Any) -> Any:
     if isinstance(node, enum.Enum):
         return node.value
     return tuple(node) if isinstance(node, tuple) and hasattr(node, "_fields") else node
+
+
+def check_keys(keys: Any) -> None:
+    if any(map(is_record, keys)):
+        raise TypeError("a record as a key, or in a set, needs allow_pickle=True")
 
 
 def check_type(kind: Any) -> None:
