@@ -73,15 +73,17 @@ def in_place():
 
 
 def many_ranks():
-    rows = []
-    for name, calls in (
-        ("control", 30),
-        ("batch", 10),
-        ("1 MiB", 5),
-        ("16 MiB", 1),
-        ("weights", 1),
-    ):
-        payload = PAYLOADS[name]() if dist.get_rank() == 0 else None
+    rows, makers = [], PAYLOADS | {"60 kB of bytes": lambda: {"bytes": bytes(60_000)}}
+    counts = {
+        "control": 30,
+        "batch": 10,
+        "60 kB of bytes": 10,
+        "1 MiB": 5,
+        "16 MiB": 1,
+        "weights": 1,
+    }
+    for name, calls in counts.items():
+        payload = makers[name]() if dist.get_rank() == 0 else None
         repeats, rounds = (1, 1) if name == "weights" else (2, 5)
         actions = {w: functools.partial(send_and_use, f, payload, calls) for w, f in WAYS.items()}
         times = in_turns(
@@ -231,15 +233,25 @@ def first_call_and_waiting():
         for _ in range(20):  # so that the receiver expects another step
             dist.get_rank() or time.sleep(0.005)
             way(1)
-        start, cpu = time.perf_counter(), time.process_time()
-        if dist.get_rank() == 0:
-            time.sleep(3)
-        way(1)
-        share = over_ranks((time.process_time() - cpu) / (time.perf_counter() - start))
+        share = idle_share(functools.partial(way, 1))
         rows.append(
             [name, duration(first), f"{share:.2%} (target 1%{', MISSED' * (share > 0.01)})"]
         )
+    rows.append(["no call, gloo's own threads", "", f"{idle_share(int):.2%}"])
     return "Setting up, and waiting", ["way", "first call on a group", "a waiting rank's CPU"], rows
+
+
+def idle_share(call):
+    """Rank 1's share of a core from 1 s to 5 s into a wait for rank 0."""
+    samples = []
+    timers = [threading.Timer(at, lambda: samples.append(time.process_time())) for at in (1, 5)]
+    for timer in timers:
+        timer.start()
+    if dist.get_rank() == 0:
+        time.sleep(5.2)
+    call()
+    timers[1].join()
+    return over_ranks(dist.get_rank() * (samples[1] - samples[0]) / 4)
 
 
 PARTS = {

@@ -44,6 +44,7 @@ class Monitor:
         # PROGRESS counts the starts and ends of exchanges, so it is odd within one.
         self.state = host.states[members.rank] if host else memoryview(bytearray(64)).cast("Q")
         self.deadline: float | None = None
+        self._wait = 0.0, 0.0  # the start and the deadline of the last wait that was checked
         self._failure: Failure | None = None
         self._informed: set[int] = set()  # neighbours that have shown that they know of it
         self._lock = threading.RLock()
@@ -69,7 +70,9 @@ class Monitor:
             raise dead
         if exhausted:
             raise self._members.gone(awaited.rank, awaited.ended)
-        now, deadline = time.monotonic(), self._members.deadline(self.deadline, since)
+        if self._wait[0] != since:  # reading the group's timeout is most of an idle rank's work
+            self._wait = since, self._members.deadline(self.deadline, since)
+        now, deadline = time.monotonic(), self._wait[1]
         if now < deadline and self.words[OVERDUE] != self._exchange:
             return deadline
         if now < (deadline := self._ask_who_is_late(now)):

@@ -155,7 +155,8 @@ class TreeTransport:
             self._stream([message], len(message), None, [connection])
 
     def _receive(self, connection: Connection) -> Any:
-        self._wait(connection)
+        if not connection.take(False):
+            self._wait(connection)
         header = decode_message(connection.read())
         return self._receive_long(connection, header) if type(header) is int else header
 

@@ -15,7 +15,7 @@ from ._transport import decode_message, encode_message
 Take = Callable[..., bool]  # like a semaphore's acquire(block, timeout)
 Check = Callable[[float], float]  # raises, or gives a deadline, for a wait that began at that time
 
-FIRST_CHECK_SECONDS, CHECK_SECONDS = 0.01, 0.2
+FIRST_CHECK_SECONDS, CHECK_SECONDS = 0.01, 0.25
 SPINS = 1000  # tries before a wait begins; more would starve a peer that is on the same core
 
 _AWAKE_SECONDS = 0.001  # at the start of a wait, and on either side of the time a message is due
@@ -25,7 +25,7 @@ _WARM_UP_SECONDS = 100e-6
 
 
 def sleep_until(take: Take, check: Check, started: float) -> None:
-    """Until `take` succeeds. `check` runs often at first, and then five times a second."""
+    """Until `take` succeeds. `check` runs often at first, and then four times a second."""
     pause = FIRST_CHECK_SECONDS
     while not take(True, pause):
         left = check(started) - time.monotonic()

@@ -121,12 +121,11 @@ class _Pickler(ByValuePickler):
                 and obj.is_contiguous()
                 and (size := obj.nbytes)
                 and output.device_type != "cpu"
-                and obj.data_ptr()
+                and (start := obj.data_ptr())
             ):
                 name, itemsize = simple
-                output.sources.append(
-                    (obj.untyped_storage(), obj.storage_offset() * itemsize, size)
-                )
+                storage = obj.untyped_storage()
+                output.sources.append((storage, start - storage.data_ptr(), size))
                 if obj.ndim == 1:
                     return _host_tensor, (_NEXT_VIEW, name, (size // itemsize,), (1,))
                 return _host_tensor, (_NEXT_VIEW, name, (*obj.shape,), obj.stride())
