@@ -11,7 +11,7 @@ import operator
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -22,7 +22,7 @@ from ._channel import Channel, gather_plain
 from ._device import transfer
 from ._transport import EVERYONE, FAILED, Buffers, Incoming, Outgoing, Transport
 
-T = TypeVar("T")
+Prepare = Callable[[Channel, Transport, int, float | None, Any], Any]
 
 # A tag is one of these plus 16 times the rank that the call names.
 EXPLAIN, BROADCAST, ALL_GATHER, GATHER, SCATTER, INTO, CONNECT, SEND = range(2, 10)
@@ -80,14 +80,13 @@ def seconds_of(timeout: Any) -> float:
 
 
 def run(
-    channel: Channel,
-    name: str,
-    timeout: Any,
-    body: Callable[[Channel, Transport, int, float | None, Any], T],
-    tag: int,
-    argument: Any,
-) -> T | None:
-    """Run `body` with the group to itself. None in a world of one, which exchanges nothing."""
+    channel: Channel, name: str, timeout: Any, tag: int, objects: Any, prepare: Prepare | None
+) -> Incoming | None:
+    """With the group to itself, encode `objects` for their receivers, in place, and exchange them.
+
+    `prepare` goes first, and gives the objects, or None if it has done all that there is to do.
+    A world of one exchanges nothing.
+    """
     deadline = None if timeout is None else time.monotonic() + seconds_of(timeout)
     transport = channel.transports.get(name)
     if transport is None:
@@ -102,8 +101,26 @@ def run(
         if not channel.in_use.acquire(False):
             raise InStepError(BroadcastError("another thread is in a collective on this group"))
         try:
-            transport = transport or _open(channel, name, tag, deadline)
-            return body(channel, transport, tag, deadline, argument)
+            if transport is None:
+                transport = _open(channel, name, tag, deadline)
+            if prepare and (objects := prepare(channel, transport, tag, deadline, objects)) is None:
+                return None
+            on_device = channel.device_type
+            try:
+                for to in objects:
+                    objects[to] = (
+                        encode_for_device(channel, objects[to])
+                        if on_device
+                        else dump(objects[to], None, True, False)
+                    )
+            except Exception as error:
+                raise refuse(channel, transport, tag, deadline, error) from error
+            incoming = transport.exchange(tag, objects, deadline, None)
+            if incoming is None:
+                raise explain(channel, transport, tag, deadline)
+            if on_device:
+                _send_on_device(channel, transport, tag, deadline, objects, incoming)
+            return incoming
         finally:
             channel.in_use.release()
     except InStepError as carrier:
@@ -165,31 +182,6 @@ def explain(
     calls = "; ".join(f"rank {name} called {their_call}" for name, (their_call, _) in named)
     subject = "transport" if other is None else "call"
     return InStepError(BroadcastError(f"the ranks disagree on the {subject}: {calls}", other))
-
-
-def send_objects(
-    channel: Channel,
-    transport: Transport,
-    tag: int,
-    deadline: float | None,
-    objects: dict[int, Any],
-) -> Incoming:
-    """Encode each object for its receiver, in place, and exchange them."""
-    device_type = channel.device_type
-    try:
-        for to in objects:
-            obj = objects[to]
-            objects[to] = (
-                encode_for_device(channel, obj) if device_type else dump(obj, None, True, False)
-            )
-    except Exception as error:
-        raise refuse(channel, transport, tag, deadline, error) from error
-    incoming = transport.exchange(tag, objects, deadline, None)
-    if incoming is None:
-        raise explain(channel, transport, tag, deadline)
-    if device_type:
-        _send_on_device(channel, transport, tag, deadline, objects, incoming)
-    return incoming
 
 
 def encode_for_device(channel: Channel, obj: Any) -> Frames:

@@ -49,7 +49,7 @@ def broadcast_into(
         raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
     if channel.size == 1:
         dict(named_tensors(tree, ()))  # what would fail among several ranks fails here too
-    _call.run(channel, transport, timeout, _update, _call.INTO + 16 * root, (tree, bucket_bytes))
+    _call.run(channel, transport, timeout, _call.INTO + 16 * root, (tree, bucket_bytes), _update)
     return tree
 
 

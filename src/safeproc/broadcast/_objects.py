@@ -10,7 +10,7 @@ import torch
 from ..codec._pickling import load
 from ..tensors._devices import resolve_device
 from . import _call
-from ._call import root_of, run, send_objects
+from ._call import root_of, run
 from ._channel import Channel, channel_of
 from ._transport import EVERYONE, Incoming, Transport
 
@@ -39,7 +39,7 @@ def broadcast_object(
         root = root_of(channel, src, group_src, "src")
     target = None if device is None else resolve_device(device)
     ours = {EVERYONE: obj} if root == channel.rank else {}
-    incoming = run(channel, transport, timeout, send_objects, _call.BROADCAST + 16 * root, ours)
+    incoming = run(channel, transport, timeout, _call.BROADCAST + 16 * root, ours, None)
     if not incoming:
         return obj
     frames = incoming[root]
@@ -57,7 +57,7 @@ def all_gather_object(
     """Return every rank's object, in the order of the group's ranks."""
     channel = channel_of(group)
     target = None if device is None else resolve_device(device)
-    incoming = run(channel, transport, timeout, send_objects, _call.ALL_GATHER, {EVERYONE: obj})
+    incoming = run(channel, transport, timeout, _call.ALL_GATHER, {EVERYONE: obj}, None)
     return _in_rank_order(channel, obj, incoming or {}, target)
 
 
@@ -76,7 +76,7 @@ def gather_object(
     root = root_of(channel, dst, group_dst, "dst")
     target = None if device is None else resolve_device(device)
     ours = {} if root == channel.rank else {root: obj}
-    incoming = run(channel, transport, timeout, send_objects, _call.GATHER + 16 * root, ours)
+    incoming = run(channel, transport, timeout, _call.GATHER + 16 * root, ours, None)
     return _in_rank_order(channel, obj, incoming or {}, target) if channel.rank == root else None
 
 
@@ -94,20 +94,21 @@ def scatter_object(
     channel = channel_of(group)
     root = root_of(channel, src, group_src, "src")
     target = None if device is None else resolve_device(device)
-    incoming = run(channel, transport, timeout, _scatter, _call.SCATTER + 16 * root, objects)
+    incoming = run(channel, transport, timeout, _call.SCATTER + 16 * root, objects, _deal)
     return _decode(channel, incoming[root], target) if incoming else _shares(channel, objects)[root]
 
 
 def auto_transport(group: Any = None, *, timeout: float | None = None) -> str:
     """What `transport="auto"` uses in this group: "shm", "group" or "shm+group". A collective."""
     channel = channel_of(group)
-    run(channel, "auto", timeout, send_objects, _call.CONNECT, {})
+    run(channel, "auto", timeout, _call.CONNECT, {}, None)
     return channel.route
 
 
-def _scatter(
+def _deal(
     channel: Channel, transport: Transport, tag: int, deadline: float | None, objects: Any
-) -> Incoming:
+) -> dict[int, Any]:
+    """The source's objects by their receivers."""
     shares = {}
     if tag >> 4 == channel.rank:
         try:
@@ -117,7 +118,7 @@ def _scatter(
             carrier.args, carrier.__cause__ = (error,), None  # here it is a wrong argument
             raise carrier from None
         del shares[channel.rank]
-    return send_objects(channel, transport, tag, deadline, shares)
+    return shares
 
 
 def _shares(channel: Channel, objects: Any) -> Sequence[Any]:

@@ -22,6 +22,7 @@ from ._transport import (
     BATCH_SIZE,
     EVERYONE,
     FAILED,
+    INLINE_LIMIT,
     MESSAGE_LIMIT,
     Buffers,
     Header,
@@ -97,13 +98,22 @@ class TreeTransport:
         if self._words[ALARM]:
             self._monitor.raise_failure()
         state[PROGRESS] = progress = state[PROGRESS] + 1
-        header = header_of(tag, me, outgoing) if outgoing else (tag, _NO_FRAMES, _NO_PAYLOADS)
+        header: Any
+        if not outgoing:
+            header = tag, _NO_FRAMES, _NO_PAYLOADS
+        elif type(frames := outgoing.get(EVERYONE)) is tuple and len(frames[0]) <= INLINE_LIMIT:
+            header = tag, {me: frames}, _NO_PAYLOADS  # a pickle with no buffers beside it
+        else:
+            header = header_of(tag, me, outgoing)
 
         if children or len(message := encode_message(header)) > MESSAGE_LIMIT:
             agreed, incoming, payloads = self._relay_headers(*header)
         else:  # the same for a leaf, in fewer steps
             parent.send(message)
-            agreed, incoming, payloads = self._receive(parent)
+            self._wait(parent)
+            if type(reply := decode_message(parent.read())) is int:
+                reply = self._receive_long(parent, reply)
+            agreed, incoming, payloads = reply
         agree = agreed == tag != FAILED
         if agree and (payloads or header[2]):
             self._deliver(payloads + header[2], outgoing, into, incoming)
@@ -155,8 +165,7 @@ class TreeTransport:
             self._stream([message], len(message), None, [connection])
 
     def _receive(self, connection: Connection) -> Any:
-        if not connection.take(False):
-            self._wait(connection)
+        self._wait(connection)
         header = decode_message(connection.read())
         return self._receive_long(connection, header) if type(header) is int else header
 
