@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import ctypes
 import functools
 import os
 import random
@@ -160,6 +161,7 @@ def host_memory():
 
 def peak_growth(action):
     """The most that the host's memory grows while all ranks run `action`, sampled."""
+    dist.barrier()
     done, samples = threading.Event(), [host_memory()]
 
     def sample():
@@ -191,10 +193,17 @@ def with_bare_gloo(weights, src, count):
     return weights
 
 
-def first_time(way, payload):
-    safeproc.empty_pool()
-    time.sleep(3)  # a virtual machine gives freed memory back to its host meanwhile
-    return slowest_rank(functools.partial(way, payload, 0), 1, warm_up=0)
+def first_times(ways, payload):
+    """In every order, since the cost of a virtual machine's new memory depends on what it freed."""
+    times, names = {name: [] for name in ways}, list(ways)
+    for turn in range(2 * len(ways)):
+        order = names[turn % len(names) :] + names[: turn % len(names)]
+        for name in order if turn < len(ways) else reversed(order):
+            safeproc.empty_pool()
+            ctypes.CDLL(None).malloc_trim(0)
+            time.sleep(2)
+            times[name].append(slowest_rank(functools.partial(ways[name], payload, 0), 1, 0))
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def scale():
@@ -204,9 +213,10 @@ def scale():
         payload = None if dist.get_rank() else {f"layer{n}": bf16(4 * MIB) for n in range(count)}
         ways = {name: way for name, way in WAYS.items() if name != "torch"}
         ways["dist.broadcast for each tensor"] = functools.partial(with_bare_gloo, count=count)
-        firsts = in_turns({n: functools.partial(first_time, f, payload) for n, f in ways.items()})
+        firsts = first_times(ways, payload)
         for name, way in ways.items():
             safeproc.empty_pool()
+            ctypes.CDLL(None).malloc_trim(0)
             growth = peak_growth(functools.partial(way, payload, 0))
             later = slowest_rank(functools.partial(send_and_use, way, payload))
             ratio = "" if name == "safeproc" else faster(firsts["safeproc"], firsts[name], 1)

@@ -138,7 +138,7 @@ def nothing_is_written_unless_all_ranks_match(on):
 
 def the_shared_memory_is_one_ring(on):
     tensor = on.into(filled(on.rank, 60 << 20), bucket_bytes=1 << 20)
-    assert is_filled(tensor, 0, 60 << 20) and shared_bytes() < 18 << 20
+    assert is_filled(tensor, 0, 60 << 20) and shared_bytes() < 14 << 20
 
 
 def test_broadcast_into(route):

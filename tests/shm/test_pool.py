@@ -117,7 +117,8 @@ def test_idle_memory_goes_back_and_held_memory_stays(monkeypatch):
 
 def test_the_user_can_empty_it():
     held = array(1)
-    array(2, 64 * SIZE)
+    assert (array(2, 64 * SIZE) == 2).all()
+    wait_until(lambda: "safeproc-pages" not in [thread.name for thread in threading.enumerate()])
     before = psutil.Process().memory_info().rss
     safeproc.empty_pool()
     assert not kept() and psutil.Process().memory_info().rss < before - 60 * SIZE

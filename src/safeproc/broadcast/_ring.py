@@ -19,7 +19,7 @@ from ._transport import Buffers
 
 # Between cores that share no cache, a line that a reader still has cached is slow to write. So the
 # ring is large, and a payload starts where the last one ended. That is three times faster there.
-RING_SIZE = 16 << 20
+RING_SIZE = 12 << 20
 _ROTATE_FROM = 256 << 10
 
 Wait = Callable[[Any], None]  # for a connection's next signal
@@ -120,4 +120,6 @@ class Ring:
 
 def _chunk_size(size: int) -> int:
     """Even a short payload has several chunks. Each size divides a batch and the ring."""
-    return 128 << 10 if size < 4 << 20 else 512 << 10 if size < 32 << 20 else 2 << 20
+    if size < 1 << 20:
+        return 128 << 10
+    return 256 << 10 if size < 4 << 20 else 512 << 10 if size < 32 << 20 else 2 << 20

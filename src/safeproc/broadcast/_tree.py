@@ -110,7 +110,12 @@ class TreeTransport:
             agreed, incoming, payloads = self._relay_headers(*header)
         else:  # the same for a leaf, in fewer steps
             parent.send(message)
-            self._wait(parent)
+            take = parent.take
+            for _ in self._spins:
+                if take(False):
+                    break
+            else:
+                self._wait(parent)
             if type(reply := decode_message(parent.read())) is int:
                 reply = self._receive_long(parent, reply)
             agreed, incoming, payloads = reply

@@ -7,20 +7,24 @@ finalizer, lock or fork hook has to run for a result to stay intact.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import mmap
 import sys
+import threading
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
+from ..process._system import libc
 from ._retention import Demand, cap, size_class, trim_later
 
 POOL_FROM = 512 << 10  # below this, malloc keeps the memory just as well
 MAX_BLOCKS = 64
 
 _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_PREFAULT_FROM, _PREFAULT_STEP = 32 << 20, 8 << 20
 
 
 class _Block:
@@ -44,8 +48,8 @@ class _Pool:
         self.blocks: dict[_Block, None] = {}
         self._demand = Demand()
 
-    def take(self, size: int) -> memoryview:
-        size = size_class(size)
+    def take(self, wanted: int) -> memoryview:
+        size = size_class(wanted)
         keep_until = self._demand.record(size, time.monotonic())
         for block in self.blocks.copy():
             if block.size == size and (view := block.take()) is not None:
@@ -56,6 +60,9 @@ class _Pool:
         block = _Block(size)
         block.keep_until, view = keep_until, block.take()
         assert view is not None
+        if wanted >= _PREFAULT_FROM:
+            with contextlib.suppress(RuntimeError):  # with no thread, the writes make the pages
+                threading.Thread(None, _prefault, "safeproc-pages", [view[:wanted]]).start()
         if fits:
             self.blocks[block] = None
             trim_later(self)
@@ -81,6 +88,19 @@ class _Pool:
 
 
 _pool = _Pool()
+
+
+def _prefault(view: memoryview) -> None:
+    """Make a new block's pages from its end, while its user fills it from the start.
+
+    New pages cost far more than the copy, and a second core halves that. No byte is changed.
+    """
+    base = ctypes.addressof(ctypes.c_char.from_buffer(view))
+    for start in reversed(range(0, len(view), _PREFAULT_STEP)):
+        size = ctypes.c_size_t(min(_PREFAULT_STEP, len(view) - start))
+        # Through libc, since mmap's own method keeps the GIL.
+        if libc().madvise(ctypes.c_void_p(base + start), size, _MADV_POPULATE_WRITE):
+            return
 
 
 def allocate(sizes: Sequence[int]) -> list[memoryview]:
