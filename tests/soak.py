@@ -4,6 +4,7 @@ import argparse
 import collections
 import concurrent.futures
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import gc
@@ -40,6 +41,8 @@ def footprint(pid=None):
     """Descriptors, threads, and private bytes."""
     gc.collect()
     safeproc.empty_pool()
+    wait_until(lambda: "safeproc-pool" not in [thread.name for thread in threading.enumerate()])
+    ctypes.CDLL(None).malloc_trim(0)  # what malloc keeps for its threads is no leak
     me = psutil.Process(pid)
     memory = me.memory_info()
     return me.num_fds(), me.num_threads(), memory.rss - memory.shared
@@ -51,7 +54,7 @@ def assert_flat(who, early, late):
     )
     print(f"private memory {early[2] >> 20} -> {late[2] >> 20} MiB")
     assert late[0] <= early[0] and late[2] - early[2] < GROWTH_LIMIT
-    assert late[1] <= early[1] + 1  # a pool's trimmer comes and goes
+    assert late[1] <= early[1] + 1  # a fork ends OpenMP's thread, and later work starts it
 
 
 def repeat(count, step):
