@@ -48,12 +48,12 @@ def footprint(pid=None):
     return me.num_fds(), me.num_threads(), memory.rss - memory.shared
 
 
-def assert_flat(who, early, late):
+def assert_flat(who, early, late, limit=GROWTH_LIMIT):
     print(
         f"  {who}: descriptors {early[0]} -> {late[0]}, threads {early[1]} -> {late[1]}, ", end=""
     )
     print(f"private memory {early[2] >> 20} -> {late[2] >> 20} MiB")
-    assert late[0] <= early[0] and late[2] - early[2] < GROWTH_LIMIT
+    assert late[0] <= early[0] and late[2] - early[2] < limit
     assert late[1] <= early[1] + 1  # a fork ends OpenMP's thread, and later work starts it
 
 
@@ -156,7 +156,8 @@ def results(chance, count):
             if first <= count // 5:
                 early = engines.call("run", footprint)
         for rank, late in enumerate(engines.call("run", footprint)):
-            assert_flat(f"rank {rank}", early[rank], late)
+            # The heaps of four threads swing by some 20 MiB, though what is in use stays level.
+            assert_flat(f"rank {rank}", early[rank], late, 4 * GROWTH_LIMIT)
     assert not leaked_since(before)
 
 
