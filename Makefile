@@ -43,6 +43,7 @@ bench: $(BENCH)/.ready
 	$(BENCH)/bin/mpiexec -launcher fork -hosts 127.0.0.1 -n 2 $(BENCH)/bin/python benchmarks/bench_broadcast.py $(ARGS)
 	$(BENCH)/bin/python benchmarks/bench_broadcast_limits.py
 	$(BENCH)/bin/python benchmarks/bench_engines.py
+	$(BENCH)/bin/python benchmarks/bench_server.py
 	$(BENCH)/bin/python benchmarks/bench_ray.py
 	$(BENCH)/bin/python benchmarks/bench_rng_tensors.py
 

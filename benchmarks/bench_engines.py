@@ -1,9 +1,12 @@
-"""Launches, calls and restarts beside multiprocessing, bare ZMQ and Ray."""
+"""Launches, calls and restarts beside multiprocessing, vLLM's queues, bare ZMQ and Ray."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import logging
 import multiprocessing
 import os
+import signal
 import statistics
 import tempfile
 import time
@@ -13,10 +16,13 @@ import psutil
 import torch
 import zmq
 from report import duration, faster, in_turns, median_seconds, table, within
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
 import safeproc
 
 from loopback_ray import local_ray
+
+STEP_SECONDS, STREAMS, TOKENS = 0.005, 64, 200
 
 
 class Engine:
@@ -25,6 +31,17 @@ class Engine:
 
     def die(self):
         os._exit(1)
+
+
+class Generator:
+    @safeproc.batched
+    def generate(self, requests):
+        time.sleep(STEP_SECONDS)
+        for request in requests:
+            request.state = (request.state or 0) + 1
+            request.send(request.state)
+            if request.state == request.args[0]:
+                request.finish()
 
 
 def bare_server(address):
@@ -119,6 +136,106 @@ def small_calls():
         return times
 
 
+def paced(call):
+    """The median time of a call, with a pause of one step before each."""
+    times = []
+    for _ in range(150):
+        time.sleep(STEP_SECONDS)
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def vllm_worker(handle, rank, pipe):
+    """The loop of vLLM's WorkerProc, without its watchdog."""
+    calls, replies, engine = (
+        MessageQueue.create_from_handle(handle, rank),
+        MessageQueue(1, 1),
+        Engine(),
+    )
+    pipe.send(replies.export_handle())
+    calls.wait_until_ready()
+    replies.wait_until_ready()
+    while message := calls.dequeue(indefinite=True):
+        method, args, kwargs, output_rank = message
+        output = getattr(engine, method)(*args, **kwargs)
+        if output_rank == rank:
+            replies.enqueue((1, output))
+
+
+def vllm_paced_call():
+    """As MultiprocExecutor.collective_rpc does it."""
+
+    def call():
+        calls.enqueue(("echo", (1,), {}, 0))
+        future = concurrent.futures.Future()
+        future.set_result(replies[0].dequeue()[1])
+        return future.result()
+
+    context, calls, workers, replies = safeproc.get_context("template"), MessageQueue(2, 2), [], []
+    for rank in range(2):
+        ours, theirs = context.Pipe()
+        workers.append(
+            context.Process(target=vllm_worker, args=(calls.export_handle(), rank, theirs))
+        )
+        workers[rank].start()
+        replies.append(MessageQueue.create_from_handle(ours.recv(), 0))
+    for each in (calls, *replies):
+        each.wait_until_ready()
+    try:
+        while True:
+            seconds = paced(call)
+            time.sleep(1.5)  # its workers spin for a second, which would slow the next measurement
+            yield seconds
+    finally:
+        calls.enqueue(None)
+        for worker in workers:
+            worker.join()
+
+
+def paced_calls():
+    with (
+        contextlib.closing(vllm_paced_call()) as peer,
+        safeproc.launch(Engine, world_size=2) as engines,
+    ):
+        one = engines.options(reply=0)
+        ways = {"peer": lambda: next(peer), "ours": lambda: paced(lambda: one.call("echo", 1))}
+        return in_turns(ways, rounds=9)
+
+
+def bare_loop():
+    start = time.perf_counter()
+    for _ in range(TOKENS):
+        time.sleep(STEP_SECONDS)
+    return time.perf_counter() - start
+
+
+def many_streams():
+    async def read():
+        return [token async for token in engines.options(reply=0).astream("generate", TOKENS)]
+
+    async def read_all():
+        start = time.perf_counter()
+        streams = await asyncio.gather(*(read() for _ in range(STREAMS)))
+        assert sum(map(len, streams)) == STREAMS * TOKENS
+        return time.perf_counter() - start
+
+    with safeproc.launch(Generator, world_size=2) as engines:
+        return in_turns({"ours": lambda: asyncio.run(read_all()), "peer": bare_loop})
+
+
+def queued_calls(count):
+    """The owner's CPU time for each call, from its submit behind a busy rank to its result."""
+    with safeproc.launch(Engine) as engines:
+        os.kill(engines.pids[0], signal.SIGSTOP)
+        start = time.process_time()
+        futures = [engines.submit("echo", 1) for _ in range(count)]
+        os.kill(engines.pids[0], signal.SIGCONT)
+        futures[-1].result()
+        return (time.process_time() - start) / count
+
+
 def large_echoes():
     tensor = torch.ones(4 << 20)
     with safeproc.launch(Engine) as engines, local_ray(num_cpus=2) as ray:
@@ -138,8 +255,13 @@ def main():
         {"spawn": spawn_to_ready, "launch": launch_to_ready, "restart": restart}, rounds=3
     )
     idle, small, large = idle_share(), small_calls(), large_echoes()
+    calls, streams = paced_calls(), many_streams()
+    few, many = queued_calls(1000), queued_calls(100_000)
     cases = [
-        ("launch to ready, template warm", starts["launch"], "spawn", starts["spawn"], faster, 30),
+        ("call to 2 ranks, 5 ms apart", calls["ours"], "vLLM", calls["peer"], faster, 1.2),
+        ("64 streams of 200 items", streams["ours"], "bare loop", streams["peer"], faster, 0.9),
+        ("each of 100,000 queued calls", many, "each of 1,000", few, within, 2),
+        ("launch to ready, template warm", starts["launch"], "spawn", starts["spawn"], faster, 40),
         ("restart of two ranks", starts["restart"], "one spawn", starts["spawn"], faster, 5),
         ("small call", small["ours"], "bare ZMQ with msgspec", small["peer"], within, 1.3),
         ("echo of a 16 MiB tensor", large["ours"], "Ray", large["peer"], faster, 15),

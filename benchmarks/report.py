@@ -35,7 +35,7 @@ def duration(seconds):
 
 def faster(ours, peer, target):
     """The cell for "at least `target` times faster than the peer"."""
-    return f"{peer / ours:.1f}x faster (target {target}x{', MISSED' * (peer / ours < target)})"
+    return f"{peer / ours:.3g}x faster (target {target}x{', MISSED' * (peer / ours < target)})"
 
 
 def within(ours, peer, target):

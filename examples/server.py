@@ -1,8 +1,9 @@
-"""An HTTP server that streams tokens from a GPT-2 model, sharded over ranks.
+"""An HTTP server with continuous batching, for a GPT-2 model that is sharded over ranks.
 
     python examples/server.py            # add --ray to run the ranks as Ray actors
     curl -N 127.0.0.1:8000/generate -d '{"prompt": "The sea", "seed": 1, "max_tokens": 20}'
-    curl 127.0.0.1:8000/health
+    curl -X POST 127.0.0.1:8000/reload   # reads --model again, between two steps
+    curl 127.0.0.1:8000/health 127.0.0.1:8000/metrics
 
 Each line of a response is JSON: a token, then "done" or an error. Kill a rank, and only the
 requests in flight fail.
@@ -13,22 +14,25 @@ import contextlib
 import dataclasses
 import json
 import socket
+from types import SimpleNamespace
 from typing import Annotated
 
 import msgspec
-import torch
 from aiohttp import web
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from prometheus_client import Counter, Gauge
+from prometheus_client.aiohttp import make_aiohttp_handler
+from transformers import AutoConfig, AutoTokenizer
 
 import safeproc
 from safeproc import rng
 
 from loopback_ray import local_ray
-from sampling import sample
+from sampling import end_tokens, next_token
+from sharded_gpt2 import ShardedGPT2
 
-TOKEN_SECONDS = 300  # a request that arrives during a restart waits this long too
+MAX_BATCH = 64
+TOKEN_SECONDS = 300  # a request that waits for a restart or for its turn has this long too
+TOKENS = Counter("tokens", "Tokens sent to clients")
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,63 +42,45 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
 
 
-def as_linear(conv, order=slice(None)):
-    """GPT-2 keeps its matrices transposed, in a class that torch cannot shard."""
-    linear = torch.nn.Linear(*conv.weight.shape, device="meta")
-    state = {"weight": conv.weight.T[order].contiguous(), "bias": conv.bias[order]}
-    linear.load_state_dict(state, assign=True)
-    return linear
-
-
-def shard(model, mesh):
-    """Each rank keeps its share of the attention heads and of the MLP."""
-    ranks, width = mesh.size(), model.config.n_embd
-    # The fused matrix has all queries, then keys, then values. A shard needs some of each.
-    by_rank = torch.arange(3 * width).view(3, ranks, -1).transpose(0, 1).flatten()
-    for block in model.transformer.h:
-        attention, mlp = block.attn, block.mlp
-        attention.c_attn = as_linear(attention.c_attn, by_rank)
-        attention.c_proj = as_linear(attention.c_proj)
-        attention.split_size = width // ranks
-        mlp.c_fc, mlp.c_proj = as_linear(mlp.c_fc), as_linear(mlp.c_proj)
-        plan = {
-            "attn.c_attn": ColwiseParallel(),
-            "attn.c_proj": RowwiseParallel(),
-            "mlp.c_fc": ColwiseParallel(),
-            "mlp.c_proj": RowwiseParallel(),
-        }
-        parallelize_module(block, mesh, plan)
-
-
 class Engine:
     """Runs in each rank, which has its device and process group already."""
 
     def __init__(self, name):
-        worker = safeproc.current_worker()
-        self.model = AutoModelForCausalLM.from_pretrained(name).to(worker.device)
-        if worker.world_size > 1:
-            shard(self.model, init_device_mesh(worker.device.type, (worker.world_size,)))
-        self.running = self.generated = 0
+        self.name, self.gpt = name, ShardedGPT2(name)
 
-    def generate(self, prompt_ids, seed, max_tokens, temperature):
-        # The same stream on all ranks, so they agree on every token, whatever else is running.
-        stream = rng.generator(seed, "request", device=self.model.device)
-        self.running += 1
-        try:
-            for token in sample(self.model, prompt_ids, stream, max_tokens, temperature):
-                self.generated += 1
-                yield token
-        finally:
-            self.running -= 1
+    def load(self):
+        self.loaded = ShardedGPT2(self.name)
 
-    def counts(self):
-        return {"running": self.running, "generated": self.generated}
+    def swap(self):
+        self.gpt = self.loaded
+
+    @safeproc.batched
+    def generate(self, requests):
+        requests = [each for each in requests if not each.cancelled][:MAX_BATCH]
+        for each in requests:
+            if each.state is None:
+                prompt_ids, settings = each.args
+                # Its own stream, the same on all ranks, so no other request changes its tokens.
+                stream = rng.generator(settings["seed"], "request", device=self.gpt.worker.device)
+                each.state = SimpleNamespace(tokens=prompt_ids, cache={}, stream=stream, **settings)
+        states = [each.state for each in requests]
+        for row, logits in enumerate(self.gpt.next_logits(states) if states else ()):
+            request, state = requests[row], states[row]
+            state.tokens = [next_token(logits, state.stream, state.temperature)]
+            state.max_tokens -= 1
+            if not (ended := state.tokens[0] in end_tokens(self.gpt.model)):
+                request.send(state.tokens[0])
+            if ended or not state.max_tokens:
+                request.finish()
 
 
 class FrontEnd:
     def __init__(self, engines, tokenizer, context_size):
-        self.engines = engines.options(timeout=TOKEN_SECONDS)
+        self.engines = engines.options(timeout=TOKEN_SECONDS, reply=0)
         self.tokenizer, self.context_size = tokenizer, context_size
+        for name in dataclasses.asdict(engines.stats()):
+            gauge = Gauge(f"engine_{name}", f"The engines' {name.replace('_', ' ')}")
+            gauge.set_function(lambda name=name: getattr(engines.stats(), name))
 
     async def generate(self, http):
         try:
@@ -108,7 +94,7 @@ class FrontEnd:
 
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         await response.prepare(http)
-        # Leaving this block, as a disconnect does, closes the generator in every rank.
+        # Leaving this block, as a disconnect does, cancels the request in every rank.
         async with contextlib.aclosing(self.events(prompt_ids, request)) as events:
             with contextlib.suppress(ConnectionResetError):
                 async for event in events:
@@ -116,16 +102,16 @@ class FrontEnd:
         return response
 
     async def events(self, prompt_ids, request):
-        settings = request.seed, request.max_tokens, request.temperature
-        steps = self.engines.astream("generate", prompt_ids, *settings)
+        steps = self.engines.astream("generate", prompt_ids, msgspec.structs.asdict(request))
         tokens, shown = [], ""
         try:
             async with contextlib.aclosing(steps):
-                async for each_ranks_token in steps:
-                    tokens.append(each_ranks_token[0])
+                async for token in steps:
+                    tokens.append(token)
+                    TOKENS.inc()
                     # A token can end in the middle of a character.
                     text = self.tokenizer.decode(tokens).rstrip("\ufffd")
-                    yield {"token": tokens[-1], "text": text[len(shown) :]}
+                    yield {"token": token, "text": text[len(shown) :]}
                     shown = text
             yield {"done": True}
         except safeproc.SafeprocError as error:
@@ -134,13 +120,18 @@ class FrontEnd:
                     self.engines.restart()  # a rank may be stuck in a collective
             yield {"error": str(error).partition("\n")[0]}
 
+    async def reload(self, http):
+        try:
+            await self.engines.acall("load")
+            await self.engines.acall("swap")  # only if every rank has the new weights
+        except safeproc.SafeprocError as error:
+            return web.json_response({"error": str(error).partition("\n")[0]}, status=500)
+        return web.json_response({"done": True})
+
     async def health(self, http):
         ranks = self.engines.health()
-        report = {"ranks": list(map(dataclasses.asdict, ranks))}
-        if all(rank.state in ("idle", "busy") for rank in ranks):
-            with contextlib.suppress(safeproc.SafeprocError):
-                return web.json_response(report | await self.engines[0].acall("counts"))
-        return web.json_response(report, status=503)
+        status = 200 if all(rank.state in ("idle", "busy") for rank in ranks) else 503
+        return web.json_response({"ranks": [*map(dataclasses.asdict, ranks)]}, status=status)
 
 
 def main():
@@ -162,12 +153,16 @@ def main():
             (options.model,),
             world_size=ranks,
             max_restarts=10,
+            preload=["transformers.models.gpt2.modeling_gpt2"],
             runtime="ray" if options.ray else "local",
         ) as engines,
     ):
         front = FrontEnd(engines, AutoTokenizer.from_pretrained(options.model), config.n_positions)
         app = web.Application()
-        app.add_routes([web.post("/generate", front.generate), web.get("/health", front.health)])
+        app.add_routes([web.post("/generate", front.generate), web.post("/reload", front.reload)])
+        app.add_routes(
+            [web.get("/health", front.health), web.get("/metrics", make_aiohttp_handler())]
+        )
         print(f"Serving on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
         web.run_app(app, sock=listener, handler_cancellation=True, print=None, shutdown_timeout=1)
 

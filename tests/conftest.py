@@ -10,6 +10,8 @@ import hypothesis
 import pytest
 import torch
 
+from safeproc.process import _template
+
 from harness import become_another_user, run_ranks, script_env
 from leaks import holdings, leaked_since, warm_up
 from loopback_ray import local_ray
@@ -89,4 +91,5 @@ def nothing_left_behind(request):
         warm_up()
     before = look()
     yield
+    _template._latest = _template.plain_template  # or a template of the test's own stays warm
     assert not leaked_since(before, look)

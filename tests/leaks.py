@@ -14,7 +14,7 @@ from safeproc.process import _template
 
 def warm_up():
     """The template and the resource tracker are meant to last as long as their owner."""
-    if _template._template is None or not _template._template.is_usable():
+    if not _template.plain_template.is_warm():
         process = safeproc.get_context("template").Process(target=int)
         process.start()
         process.join()

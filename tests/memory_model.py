@@ -16,13 +16,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from hypothesis import HealthCheck, settings, stateful
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, settings, stateful, strategies as st
 
 import safeproc
 from safeproc import broadcast
 from safeproc.process._system import memory_file
-from safeproc.shm import Arena, ArenaReader
+from safeproc.shm import Arena, ArenaReader, Lease
 
 NOISE = np.random.default_rng(0).integers(0, 256, 4 << 20, np.uint8)
 SIZES = (100, 40_000, 600_000, 600_000, 2_000_000)
@@ -183,16 +182,17 @@ def through_a_group(group, transport):
     return receive
 
 
-def through_an_arena(arena, reader):
-    """As an engine's calls go. They take the socket if there is no room."""
+def through_an_arena(arena):
+    """As an engine's calls go. They take the pipe if there is no room."""
+    reader = ArenaReader(os.dup(arena.fd))
 
     def receive(chance):
         data = some_bytes(chance)
         try:
-            segment = arena.put([data.data], [0])
+            segment = arena.put([data.data])
         except OSError:
             return data.copy(), data
-        return np.frombuffer(reader.get(segment)[0], np.uint8), data
+        return np.frombuffer(Lease(reader, segment).frames()[0], np.uint8), data
 
     return receive
 
@@ -201,8 +201,7 @@ class Machine(stateful.RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.arena = Arena(memory_file("test"))
-        self.reader = ArenaReader(os.dup(self.arena.fd), 0)
-        self.program = Program(0, through_an_arena(self.arena, self.reader))
+        self.program = Program(0, through_an_arena(self.arena))
 
     @stateful.rule(name=st.sampled_from([*["receive"] * 5, *ACTIONS]), seed=st.integers(0, 99))
     def act(self, name, seed):
@@ -214,7 +213,7 @@ class Machine(stateful.RuleBasedStateMachine):
         assert self.program.is_intact(), "a result changed"
 
     def teardown(self):
-        with contextlib.closing(self.arena), contextlib.closing(self.reader):
+        with contextlib.closing(self.arena):
             self.program.run(0)
 
 
@@ -229,9 +228,9 @@ def run_mix(seed, steps, groups):
     for group in groups:
         broadcast.auto_transport(group)
     arena, errors = Arena(memory_file("test")), []
-    with contextlib.closing(arena), contextlib.closing(ArenaReader(os.dup(arena.fd), 0)) as reader:
+    with contextlib.closing(arena):
         ways = [*map(through_a_group, groups, ("shm", "group"))]
-        ways += [through_an_arena(arena, reader)] * 2
+        ways += [through_an_arena(arena)] * 2
         go = threading.Barrier(len(ways))
 
         def run(number):

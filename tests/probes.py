@@ -1,6 +1,7 @@
 """Engines for the tests. Child processes can import this module, unlike the tests themselves."""
 
 import asyncio
+import collections
 import ctypes
 import itertools
 import os
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 
+import torch
 import torch.distributed as dist
 
 import safeproc
@@ -71,6 +73,15 @@ class SlowToDecode:
         return "decoded"
 
 
+class DecodesWhenReleased(SlowToDecode):
+    released = threading.Event()
+
+    @classmethod
+    def decode(cls):
+        cls.begun.set()
+        return cls.released.wait(100) and "decoded"
+
+
 class Faulty:
     def __init__(self, phase, *fault):
         self.phase, self.fault = phase, fault
@@ -105,6 +116,9 @@ class Probe:
     def run(self, function, *args, **kwargs):
         return function(*args, **kwargs)
 
+    def run_on_self(self, function, *args):
+        return function(self, *args)
+
     def on_rank(self, functions):
         return functions[self.rank]()
 
@@ -123,6 +137,9 @@ class Probe:
                 yield make(number)
         finally:
             self.log.append("closed")
+
+    def count_to(self, stop):
+        return range(stop)
 
     def count_to_rank(self):
         return range(self.rank + 1)
@@ -156,3 +173,75 @@ def start_children():
     far = os.posix_spawnp("sh", deaf, os.environ, setsid=True)
     orphan = subprocess.check_output(["sh", "-c", "setsid sleep 600 >/dev/null 2>&1 & echo $!"])
     return [near, far, int(orphan)]
+
+
+class Batcher(Probe):
+    """Each request is `(count, action=None)`: it sends 0, 1, ... and finishes with its count."""
+
+    steps = 0
+
+    @safeproc.batched
+    def generate(self, requests):
+        self.steps += 1
+        self.log.append([request.id for request in requests])
+        for request in requests:
+            number = request.state = 0 if request.state is None else request.state + 1
+            if request.cancelled:
+                self.log.append(("cancelled", request.id))
+            elif action := request.kwargs.get("action"):
+                action(request, number, self.rank)
+            elif number < request.args[0]:
+                request.send(number)
+            else:
+                request.finish(number)
+
+    @safeproc.batched
+    def reduce(self, requests):
+        """Hangs or aborts unless the ranks have the same requests in each step."""
+        ids = torch.tensor([request.id for request in requests])
+        dist.all_reduce(total := ids.clone())
+        assert torch.equal(total, ids * dist.get_world_size())
+        self.generate(requests)
+
+    def step_number(self):
+        return self.steps
+
+
+class Overlapper(Probe):
+    """As an async engine: it starts a task of its own, and its methods wait for events."""
+
+    def __init__(self):
+        super().__init__()
+        self.events = collections.defaultdict(asyncio.Event)
+        self.running = self.most_running = self.ticks = 0
+        self.ticker = asyncio.create_task(self.tick())
+
+    async def tick(self):
+        while True:
+            self.ticks += 1
+            await asyncio.sleep(0.01)
+
+    async def wait(self, name):
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            await self.events[name].wait()
+        finally:
+            self.running -= 1
+        return name
+
+    async def items(self, name):
+        try:
+            yield "first"
+            yield await self.wait(name)
+        finally:
+            self.log.append("closed")
+
+    def release(self, name):
+        self.events[name].set()
+
+    def get(self, name):
+        return getattr(self, name)
+
+    async def close(self):
+        self.ticker.cancel()

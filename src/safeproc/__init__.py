@@ -18,12 +18,9 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .engine._handles import EngineGroup, EngineHandle
-    from .engine._launch import launch
-    from .engine._ledger import Health
-    from .process._context import get_context
-    from .process._guard import fork_guard, install_fork_guard
-    from .process._hazards import Hazard, fork_hazards
+    from ._launch import launch
+    from .engine import EngineGroup, EngineHandle, Health, Request, Stats, batched
+    from .process import Hazard, fork_guard, fork_hazards, get_context, install_fork_guard
     from .shm import empty_pool
     from .worker import Worker, bootstrap, current_worker
 
@@ -35,10 +32,13 @@ __all__ = [
     "Hazard",
     "Health",
     "RemoteError",
+    "Request",
     "SafeprocError",
+    "Stats",
     "UnsafeForkError",
     "Worker",
     "WorkerDiedError",
+    "batched",
     "bootstrap",
     "current_worker",
     "empty_pool",
@@ -51,12 +51,9 @@ __all__ = [
 
 _SUBMODULES = ("broadcast", "codec", "ray", "rng", "tensors", "zmq")
 _HOMES = {
-    "engine._handles": ("EngineGroup", "EngineHandle"),
-    "engine._launch": ("launch",),
-    "engine._ledger": ("Health",),
-    "process._context": ("get_context",),
-    "process._guard": ("fork_guard", "install_fork_guard"),
-    "process._hazards": ("Hazard", "fork_hazards"),
+    "_launch": ("launch",),
+    "engine": ("EngineGroup", "EngineHandle", "Health", "Request", "Stats", "batched"),
+    "process": ("Hazard", "fork_guard", "fork_hazards", "get_context", "install_fork_guard"),
     "shm": ("empty_pool",),
     "worker": ("Worker", "bootstrap", "current_worker"),
 }

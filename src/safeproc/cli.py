@@ -18,13 +18,19 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from .errors import SafeprocError
-from .process._child import describe_exit
-from .process._context import get_context
-from .process._guard import fork_guard
-from .process._hazards import fork_hazards
-from .process._openmp import can_release, openmp_runtimes
-from .process._start import choose_method
-from .process._system import cpu_quota, memory_file, require_linux, usable_cpus
+from .process import (
+    can_release,
+    choose_method,
+    cpu_quota,
+    describe_exit,
+    fork_guard,
+    fork_hazards,
+    get_context,
+    memory_file,
+    openmp_runtimes,
+    require_linux,
+    usable_cpus,
+)
 
 _HANG_SECONDS = 3.0
 _IMPORT_SECONDS = 300.0
@@ -94,7 +100,7 @@ def _examine_machine() -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
-    from .tensors._devices import accelerator_type
+    from .tensors import _accelerator_type as accelerator_type
 
     try:
         os.close(memory_file("doctor"))

@@ -15,13 +15,15 @@ import torch
 import torch.distributed as dist
 
 from . import rng
-from .broadcast._channel import declare_world_of_one
+from ._private_torch import register_backends
+from .broadcast import _declare_world_of_one as declare_world_of_one
 from .errors import SafeprocError
-from .process._guard import install_fork_guard, is_pinned
-from .process._openmp import loaded_pools
-from .process._seeding import checked_seed
-from .process._system import usable_cpus
-from .tensors._devices import Device, accelerator_type, resolve_device
+from .process import checked_seed, install_fork_guard, is_pinned, loaded_pools, usable_cpus
+from .tensors import (
+    _accelerator_type as accelerator_type,
+    _Device as Device,
+    _resolve_device as resolve_device,
+)
 
 __all__ = ["Worker", "bootstrap", "current_worker"]
 
@@ -154,6 +156,30 @@ def _backend(device: torch.device) -> str:
 def _join_group(worker: Worker, backend: str | None = None, **options: Any) -> None:
     backend = backend or _backend(worker.device)
     dist.init_process_group(backend, rank=worker.rank, world_size=worker.world_size, **options)
+
+
+def _exchange_places(
+    store: Any, rank: int, size: int, host: str, device: torch.device
+) -> tuple[list[str], bool]:
+    """Each rank's host, and whether each has a GPU of its own. NCCL refuses two ranks on one."""
+    gpu = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else ""
+    store.set(f"member/{rank}", f"{host} {gpu}")
+    members = [store.get(f"member/{each}").decode().split(" ") for each in range(size)]
+    hosts, gpus = zip(*members, strict=True)
+    return list(hosts), len(set(gpus) - {""}) == size
+
+
+def _second_group(store: Any, prefix: str, rank: int, size: int, own_gpus: bool) -> Any:
+    """torch's new_group can only take ranks of the default group."""
+    c10d: Any = dist
+    made, kinds = c10d.ProcessGroup(store, rank, size), c10d.ProcessGroup.BackendType
+    gloo = c10d.ProcessGroupGloo(c10d.PrefixStore(f"{prefix}/cpu/", store), rank, size)
+    backends = dict.fromkeys(("cpu", "cuda"), (kinds.GLOO, gloo))
+    if own_gpus and dist.is_nccl_available():
+        nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore(f"{prefix}/cuda/", store), rank, size)
+        backends["cuda"] = kinds.NCCL, nccl
+    register_backends(made, backends)
+    return made
 
 
 def _pick_device(device: Device | None, local_rank: int, siblings: int) -> torch.device:

@@ -7,7 +7,7 @@ from typing import Any
 import zmq
 import zmq.asyncio
 
-from .codec._format import borrowed_frames, check_options, decode
+from .codec import _borrowed_frames as borrowed_frames, _check_options as check_options, decode
 
 __all__ = ["recv_object", "send_object"]
 

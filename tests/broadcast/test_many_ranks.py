@@ -9,8 +9,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 from broadcast.routes import SIZES, filled, is_filled, run_cases
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from safeproc import BroadcastError, DeadlineError
 from safeproc.broadcast import _gloo, _shm

@@ -14,8 +14,7 @@ import pytest
 import torch
 from codec import kinds, strategies
 from codec.kinds import UNQUANTIZED, Box, all_bytes, assert_same, ramp
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from safeproc import codec
 from safeproc.codec._plain import MAX_DEPTH, MAX_ITEMS

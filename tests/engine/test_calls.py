@@ -4,12 +4,12 @@ import asyncio
 import concurrent.futures
 import contextvars
 import functools
-import inspect
 import os
 import pickle
 import signal
 import threading
 import time
+import typing
 
 import numpy as np
 import pytest
@@ -18,41 +18,9 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import DeadlineError, RemoteError
-from safeproc.engine._interrupts import send_to_all
 
 from harness import wait_until
 from probes import Probe, raise_error, wait_for_file
-
-
-@pytest.fixture(scope="module")
-def ray_engines(ray_cluster):
-    with safeproc.launch(Probe, world_size=2, runtime="ray") as engines:
-        yield engines
-
-
-@pytest.fixture(
-    scope="module", autouse=True, params=["local", pytest.param("ray", marks=pytest.mark.ray)]
-)
-def lasting_engines(request):
-    """Actors take seconds to start, so their tests share one pair."""
-    return request.getfixturevalue("ray_engines") if request.param == "ray" else None
-
-
-@pytest.fixture
-def engines(lasting_engines):
-    if lasting_engines:
-        lasting_engines.call("take_log")
-        yield lasting_engines
-    else:
-        with safeproc.launch(Probe, world_size=2) as engines:
-            yield engines
-
-
-@pytest.fixture
-def gate(tmp_path, engines):
-    """Ranks wait for this file."""
-    yield tmp_path / "gate"
-    (tmp_path / "gate").touch()
 
 
 def test_all_ranks_or_one(engines):
@@ -195,17 +163,18 @@ def test_async_calls_and_methods(engines, gate):
     assert asyncio.run(main()) == [[0, 0], [1, 1], [2, 2]]
 
 
-def test_a_callback_may_submit_but_not_wait(engines, gate):
-    outcome = concurrent.futures.Future()
+def test_a_callback_may_call_and_holds_up_no_other_result(engines, gate):
+    outcome, released = concurrent.futures.Future(), threading.Event()
 
     def callback(_):
-        with pytest.raises(safeproc.SafeprocError, match="use submit"):
-            engines.call("echo")
-        outcome.set_result(engines.submit("echo", 1))
+        outcome.set_result(engines.call("echo", 1))
+        released.wait(60)
 
     engines.submit("run", wait_for_file, gate).add_done_callback(callback)
     gate.touch()
-    assert outcome.result(60).result() == [1, 1]
+    assert outcome.result(60) == [1, 1]
+    assert engines.submit("echo", 2).result(30) == [2, 2]
+    released.set()
 
 
 def test_streams(engines):
@@ -340,47 +309,98 @@ def test_a_stopped_rank_is_stalled(engines):
     assert engines[0].call("echo", 1) == 1
 
 
-def test_a_caller_that_is_overtaken_for_the_direct_lane_does_not_wait_for_it(engines, monkeypatch):
-    class Overtaken:
-        """Another thread takes the lane just before this one does."""
-
-        def __init__(self):
-            self.lane, self.rival = supervisor._direct_lane, None
-            self.locked, self.release = self.lane.locked, self.lane.release
-
-        def acquire(self, *args, **kwargs):
-            if threading.current_thread() is threading.main_thread():
-                self.rival = pool.submit(engines[1].call, "run", dist.barrier)
-                wait_until(lambda: engines[1].health().state == "busy")
-            return self.lane.acquire(*args, **kwargs)
-
-    supervisor = engines._ownership.supervisor
-    monkeypatch.setattr(supervisor, "_collect_unclaimed", int)  # which would take the lane too
-    monkeypatch.setattr(supervisor, "_direct_lane", lane := Overtaken())
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        assert [engines[0].call("run", dist.barrier), lane.rival.result()] == [None, None]
-
-
-def test_ctrl_c_between_two_ranks_sends_the_call_once_to_each(engines, monkeypatch):
-    def interrupted_before_rank_1(send, ranks):
-        def send_or_strike(rank):
-            if rank == 1 and strikes:
-                raise strikes.pop()
-            send(rank)
-
-        send_to_all(send_or_strike, ranks)
-
-    strikes = [KeyboardInterrupt]
-    crews_module = inspect.getmodule(engines._ownership.supervisor.crew)
-    monkeypatch.setattr(crews_module, "send_to_all", interrupted_before_rank_1)
-    with pytest.raises(KeyboardInterrupt):
-        engines.call("note", "once")
-    assert engines.call("take_log") == [["once"], ["once"]]
-
-
 def test_an_interrupted_call_leaves_the_engines_usable(engines, gate):
     interrupt = functools.partial(os.kill, os.getpid(), signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         engines[0].call("run", lambda: (interrupt(), wait_for_file(gate)))
     gate.touch()
     assert engines.call("echo", 2) == [2, 2]
+
+
+def test_one_reply(engines):
+    def lock_on_rank_0():
+        return "plain" if dist.get_rank() else threading.Lock()
+
+    one = engines.options(reply=np.int64(1))
+    assert one.call("run", lock_on_rank_0) == one.submit("run", lock_on_rank_0).result() == "plain"
+    assert one.call("note", 1) == 1 and engines.call("take_log") == [[1], [1]]
+    assert list(one.stream("count", 2, lambda _: lock_on_rank_0())) == ["plain"] * 2
+    assert one.options(timeout=60).call("run", dist.get_rank) == 1
+    assert (
+        one.options(reply=None).call("echo", 1) == [1, 1] and one[0].call("run", dist.get_rank) == 0
+    )
+    with pytest.raises(RemoteError, match="rank 0"):
+        one.call("on_rank", [lambda: time.sleep(0.05) or raise_error(), int])
+    with pytest.raises(DeadlineError):
+        engines.options(timeout=0).options(reply=0).call("echo")
+    with pytest.raises(ValueError, match="not one of the ranks"):
+        engines.options(reply=2)
+    with pytest.raises(TypeError, match="rank's number"):
+        engines.options(reply=True)
+
+
+def test_map(engines):
+    assert engines.map("echo", iter([(1, 2), None])) == [(1, 2), None]
+    assert [len(part) for part in engines.map("echo", torch.ones(1 << 19).split(300_000))] == [
+        300_000,
+        (1 << 19) - 300_000,
+    ]
+    with pytest.raises(ValueError, match="3 arguments"):
+        engines.map("note", range(3))
+    with pytest.raises(TypeError, match="one argument for each rank"):
+        engines.map("note", "ab")
+    with pytest.raises(TypeError, match="lock"):
+        engines.map("note", [1, threading.Lock()])
+    assert engines.call("take_log") == [[], []]
+
+
+def test_stats(engines, gate):
+    before = engines.stats()
+    futures = [engines.submit("run", wait_for_file, gate), engines.submit("echo", bytes(50_000))]
+    during = engines[0].stats()
+    assert during.calls_waiting == 2 and 50_000 < during.bytes_waiting < 60_000
+    assert not futures[1].cancel() and futures[1].running()
+    gate.touch()
+    concurrent.futures.wait(futures)
+    assert engines.stats() == safeproc.Stats(0, before.calls_done + 2, 0, 0, 0)
+
+
+def test_a_future_is_answered_when_it_is_done_and_the_rank_goes_on(engines, gate):
+    def promise(engine):
+        engine.log.append(concurrent.futures.Future())
+        return engine.log[-1]
+
+    def settle_while_busy(engine):
+        third, second, first = engine.log.pop(), engine.log.pop(), engine.log.pop()
+        third.cancel()
+        second.set_exception(KeyError("late"))
+        threading.Timer(0.01, first.set_result, [torch.ones(1 << 18)]).start()
+        wait_for_file(gate)
+
+    futures = [engines.submit("run_on_self", promise) for _ in range(3)]
+    assert engines.call("echo", 1) == [1, 1] and not any(future.done() for future in futures)
+    engines.submit("run_on_self", settle_while_busy)
+    assert [tensor.sum() for tensor in futures[0].result()] == [1 << 18] * 2
+    assert type(futures[1].exception().__cause__) is KeyError
+    assert "CancelledError" in str(futures[2].exception())
+
+
+def test_a_call_that_cannot_be_sent_leaves_the_ranks_idle(engines):
+    with pytest.raises(TypeError, match="plain text"):
+        engines.call(chr(0xDC80))
+    assert [health.state for health in engines.health(stall_after=0)] == ["idle", "idle"]
+
+
+def test_the_handles_are_typed():
+    hints = {
+        (kind.__name__, name): typing.get_type_hints(getattr(kind, name))["return"]
+        for kind in (safeproc.EngineHandle, safeproc.EngineGroup)
+        for name in ("options", "health", "stacks", "stats")
+    }
+    assert typing.Any not in hints.values()
+    assert hints["EngineGroup", "health"] == list[safeproc.Health]
+
+
+def test_a_stored_health_record_still_opens():
+    stored = pickle.dumps(safeproc.Health(1, 2, "idle"), 0).replace(b"_records", b"_ledger")
+    assert b"_ledger" in stored and pickle.loads(stored) == safeproc.Health(1, 2, "idle")

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import DeadlineError, RemoteError, WorkerDiedError
-from safeproc.engine import _supervisor
+from safeproc.engine import _driver, _supervisor
 from safeproc.process._keeper import is_stopped
 
 from harness import is_gone, wait_until
@@ -61,7 +61,7 @@ def skip_ahead_when(monkeypatch, stuck):
         return time.monotonic() + sum(skipped)
 
     clock = types.SimpleNamespace(monotonic=monotonic, sleep=time.sleep)
-    monkeypatch.setattr(_supervisor, "time", clock)
+    monkeypatch.setattr(_driver, "time", clock)
 
 
 class Imports:
@@ -226,3 +226,8 @@ def test_an_error_in_the_block_matters_more_than_one_in_close(caplog):
     with pytest.raises(ZeroDivisionError), safeproc.launch(Faulty, ("close", "os._exit")):
         raise_error()
     assert "exited with code 4" in caplog.text
+
+
+def test_a_rank_that_execs_has_died():
+    with safeproc.launch(Probe) as engines, pytest.raises(WorkerDiedError, match="exec"):
+        engines.call("run", os.execvp, "sleep", ["sleep", "600"])

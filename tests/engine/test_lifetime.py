@@ -6,19 +6,20 @@ import glob
 import os
 import re
 import signal
-import socket
 import subprocess
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
 import safeproc
-from safeproc.engine._interrupts import _Condition
-from safeproc.engine._local import LocalCrew
+from safeproc._private_cpython import _Condition
+from safeproc.engine._driver import Driver
+from safeproc.engine._receivers import ThreadReceiver
+from safeproc.shm import Arena
 
 from harness import (
     become_another_user,
@@ -224,7 +225,7 @@ def signal_during(owner, name, handler):
         yield
 
 
-@pytest.mark.parametrize("place", ["send", "receive_direct", "wait"])
+@pytest.mark.parametrize("place", ["get", "wait"])
 def test_a_signal_handler_closes_above_a_call(place, tmp_path):
     class Tidy(Probe):
         def close(self):
@@ -233,23 +234,48 @@ def test_a_signal_handler_closes_above_a_call(place, tmp_path):
     def handler():
         (tmp_path / "handled").touch()
         engines.close(timeout=None)
+        assert is_gone(engines.pids[0])
 
-    owner, way = (_Condition, "submit") if place == "wait" else (LocalCrew, "call")
+    owner, way = (_Condition, "submit") if place == "wait" else (ThreadReceiver, "call")
     with safeproc.launch(Tidy) as engines, signal_during(owner, place, handler):
         result = getattr(engines, way)("run", wait_for_file, tmp_path / "handled")
         assert (result if way == "call" else result.result()) == [None]
-        wait_until(lambda: is_gone(engines.pids[0]))
     assert (tmp_path / "tidied").exists()
 
 
-def test_a_signal_handler_cannot_call_into_a_half_sent_call():
+@pytest.mark.parametrize(("owner", "place"), [(Driver, "store"), (Arena, "_reserve")])
+def test_a_signal_handler_may_call_above_a_half_sent_call(owner, place):
     def handler():
-        with pytest.raises(safeproc.SafeprocError, match="signal handler"):
-            engines.call("note", "inner")
+        assert engines[0].call("run", torch.sum, large * 2) == 2 * len(large)
 
-    with safeproc.launch(Probe) as engines, signal_during(LocalCrew, "send", handler):
-        engines.call("note", "outer")
-        assert engines.call("take_log") == [["outer"]]
+    large = torch.ones(1 << 18)
+    with safeproc.launch(Probe) as engines, signal_during(owner, place, handler):
+        assert engines[0].call("run", torch.sum, large) == len(large)
+
+
+def test_interrupts_at_any_moment_leave_the_ranks_in_step():
+    script = """
+        import contextlib, random, signal, torch, safeproc, probes
+        chance, large = random.Random(0), torch.ones(1 << 14)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        ways = [
+            lambda n: engines.call("note", n),
+            lambda n: engines.submit("note", n).result(),
+            lambda n: engines.call("echo", large),
+            lambda n: list(engines.stream("count_to", 3)),
+        ]
+        with safeproc.launch(probes.Probe, world_size=2) as engines:
+            for n in range(400):
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 2e-3))
+                    for _ in range(50):  # a finalizer may swallow the interrupt
+                        ways[n % 4](n)
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            first, second = engines.options(timeout=60).call("take_log")
+            stats = engines.stats()
+        print(first == second, len(first) > 50, stats.calls_waiting, stats.bytes_waiting)
+    """
+    assert run_script(script) == "True True 0 0\n"
 
 
 def test_the_script_waits_for_a_close_that_sigterm_began():
@@ -272,7 +298,7 @@ def test_a_later_close_cuts_short_the_wait_for_a_ranks_threads():
     with safeproc.launch(Probe) as engines, ThreadPoolExecutor() as pool:
         engines.call("run", lambda: threading.Timer(600, int).start())
         patient = pool.submit(engines.close, None)
-        wait_until(lambda: "no stack" in engines._ownership.supervisor.crew.stacks([0])[0])
+        wait_until(lambda: "no stack" in engines._client.driver.ranks.stacks([0])[0])
         engines.close(timeout=0)
         assert is_gone(engines.pids[0]) and patient.result() is None
 
@@ -295,29 +321,11 @@ def test_a_death_during_close_fails_its_calls_by_name(fault, tmp_path, caplog):
     assert futures[2].result() is None and str(futures[0].exception()) in caplog.text
 
 
-def test_close_does_not_wait_for_a_rank_that_died_just_after_its_last_reply(monkeypatch):
-    def poll_with_the_death_after_the_reply(timeout):
-        for event in poll(timeout):
-            yield event
-            os.kill(engines.pids[0], signal.SIGKILL)
-            yield from wait_until(lambda: list(poll(timeout)))
-            return
-
-    with safeproc.launch(Probe) as engines:
-        crew = engines._ownership.supervisor.crew
-        poll = crew.poll
-        monkeypatch.setattr(crew, "poll", poll_with_the_death_after_the_reply)
-        engines.close(timeout=None)
-    assert is_gone(engines.pids[0])
-
-
-def test_close_does_not_wait_for_a_call_that_ctrl_c_kept_from_being_sent(monkeypatch):
-    with safeproc.launch(Probe) as engines:
-        with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
-            patch.setattr(LocalCrew, "send", lambda *_: signal.raise_signal(signal.SIGINT))
-            engines.submit("echo")
-        engines.close(timeout=None)
-    assert is_gone(engines.pids[0])
+def test_close_in_a_callback_waits_for_the_ranks():
+    engines, gone = safeproc.launch(Probe), Future()
+    future = engines.submit("run", time.sleep, 0.1)
+    future.add_done_callback(lambda _: (engines.close(), gone.set_result(is_gone(engines.pids[0]))))
+    assert gone.result(60)
 
 
 def test_close_escalates_and_spares_other_processes(tmp_path, caplog):
@@ -395,27 +403,25 @@ def test_a_fork_of_the_owner_neither_uses_nor_closes_the_engines():
     assert run_script(script) == "these engines belong to the process that launched them\n[1]\n"
 
 
-def test_no_socket_can_be_reached_by_name():
+def test_a_local_rank_has_no_socket():
     with safeproc.launch(Probe) as engines:
         engines.call("echo")
-        sockets = psutil.Process(engines.pids[0]).net_connections("all")
-        assert sockets and {each.family.name for each in sockets} == {"AF_UNIX"}
-        for name in filter(None, (each.laddr for each in sockets)):
-            assert name.startswith("/") and not os.path.exists(name)
+        assert psutil.Process(engines.pids[0]).net_connections("all") == []
 
 
-def test_a_second_user_cannot_connect_through_the_descriptors(two_users):
-    def connects(path):
-        with socket.socket(socket.AF_UNIX) as client:
-            return client.connect_ex(path) == 0
+def test_a_second_user_cannot_open_the_pipes_or_the_memory(two_users):
+    def opens(path):
+        with contextlib.suppress(PermissionError):
+            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            return True
+        return False
 
     def work(*_):
-        as_owner = any(map(connects, handles))
+        as_owner = all(map(opens, paths))
         assert become_another_user()
-        return as_owner, any(map(connects, handles))
+        return as_owner, any(map(opens, paths))
 
     with safeproc.launch(Probe) as engines:
-        pids = os.getpid(), *engines.pids
-        paths = [path for pid in pids for path in glob.glob(f"/proc/{pid}/fd/*")]
-        handles = [p for p in paths if re.search(r"/safeproc-\w+/socket", os.path.realpath(p))]
-        assert run_ranks(work, 1, init=False) == [(True, False)]
+        paths = glob.glob(f"/proc/{engines.pids[0]}/fd/*")
+        paths = [path for path in paths if re.search("pipe:|memfd:", os.readlink(path))]
+        assert paths and run_ranks(work, 1, init=False) == [(True, False)]

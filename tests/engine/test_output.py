@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import safeproc
+from safeproc.engine._output import _Source
 
 from harness import wait_until
 from probes import Probe, strike
@@ -74,3 +75,19 @@ def test_ps_shows_the_rank(method):
         process = psutil.Process(engines.pids[1])
         assert process.name() == "safeproc-rank1"
         assert " ".join(process.cmdline()).startswith("safeproc-rank1")
+
+
+def test_a_progress_bars_line_has_one_prefix(capsys):
+    with safeproc.launch(Probe) as engines:
+        engines.call("run", lambda: [os.write(1, each) for each in (b"\r1%", b"\r9%", b"\r\n")])
+    assert capsys.readouterr().out == "\r[rank 0] 1%\r[rank 0] 9%\r\n"
+
+
+def test_a_long_log_record_is_kept_in_pieces_until_its_end(caplog):
+    source, piece = _Source(0, "rank 0", "log"), b"x" * 1000
+    source.feed(b'{"name": "long", "levelno": 30, "message": "')
+    for _ in range(100):
+        source.feed(piece)
+    assert max(map(len, source.partial)) == len(piece)
+    source.feed(b'"}\n')
+    assert caplog.messages == ["[rank 0] " + "x" * 100_000]

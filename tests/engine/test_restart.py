@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import DeadlineError, RemoteError, WorkerDiedError
-from safeproc.engine._supervisor import Supervisor
 
 from harness import is_gone, wait_until
 from probes import Probe, raise_error, strike, wait_for_file
@@ -83,19 +82,6 @@ def test_a_restart_by_hand_does_nothing_during_a_restart(gated):
     assert engines.call("echo", 2) == [2, 2]
 
 
-def test_a_restart_by_hand_joins_the_last_restart_as_that_begins(monkeypatch):
-    def restart_first(supervisor, *args, **kwargs):
-        monkeypatch.undo()
-        engines.restart()
-        supervisor._stop_crew(*args, **kwargs)
-
-    with safeproc.launch(Probe, max_restarts=1) as engines:
-        monkeypatch.setattr(Supervisor, "_stop_crew", restart_first)
-        with pytest.raises(WorkerDiedError):
-            engines.call("run", strike, "SIGKILL")
-        assert engines.call("echo", 1) == [1]
-
-
 def test_a_death_during_the_restart_keeps_the_calls_that_wait(gated):
     engines, gate = gated
     future = engines.submit("run", dist.get_rank)
@@ -159,13 +145,7 @@ def test_a_restart_by_hand_frees_ranks_that_are_stuck_in_a_collective(runtime):
             engines.restart()
 
 
-def test_a_restart_by_hand_breaks_the_old_streams_and_not_the_new(monkeypatch):
-    def recover_once_the_new_stream_is_open(supervisor, error):
-        wait_until(lambda: supervisor._backlog)
-        recover(supervisor, error)
-
-    recover = Supervisor._recover
-    monkeypatch.setattr(Supervisor, "_recover", recover_once_the_new_stream_is_open)
+def test_a_restart_by_hand_breaks_the_old_streams_and_not_the_new():
     with safeproc.launch(Probe, max_restarts=1) as engines:
         old = engines[0].stream("count")
         next(old)

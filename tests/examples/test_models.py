@@ -41,6 +41,8 @@ def expected():
         greedy = trainer.model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12)
         result["greedy"] = greedy[0, len(ids):].tolist()
 
+        result["seed 1"] = list(sample(trainer.model, ids, rng.generator(1, "request"), 12))
+
         ids = tokenizer.encode(rl.PROMPT)
         for step in range(3):
             rollouts = [rl.Rollout.generate(trainer, ids, 0, replica, step) for replica in (0, 1)]
@@ -91,7 +93,7 @@ def fetch(port, path, body=None):
 
 
 @pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["local", "on_ray"])
-def test_the_server(flags, expected, request):
+def test_the_server(flags, expected, request, tmp_path):
     if flags:
         request.getfixturevalue("ray_installed")
 
@@ -101,34 +103,67 @@ def test_the_server(flags, expected, request):
         assert last == {"done": True}
         return [event["token"] for event in events]
 
-    def health():
+    def ranks():
         with fetch(port, "/health") as reply:
-            return json.load(reply)
+            return json.load(reply)["ranks"]
 
-    command = example("server.py", "--port=0", *flags)
+    def metric(name):
+        with fetch(port, "/metrics") as reply:
+            return next(float(line.split()[1]) for line in reply if line.startswith(name.encode()))
+
+    def reload():
+        with fetch(port, "/reload", {"any": "body"}) as reply:
+            return reply.status
+
+    def save(last_layer_norm):
+        script = f"""
+            import transformers as t
+            t.AutoTokenizer.from_pretrained({MODEL!r}).save_pretrained({str(tmp_path)!r})
+            model = t.AutoModelForCausalLM.from_pretrained({MODEL!r})
+            model.transformer.ln_f.weight.data *= {last_layer_norm}
+            model.save_pretrained({str(tmp_path / "new")!r})
+        """
+        run_script(script)
+        for file in (tmp_path / "new").iterdir():
+            file.replace(tmp_path / file.name)
+
+    save(last_layer_norm=1)
+    command = example("server.py", "--port=0", f"--model={tmp_path}", *flags)
     with started(command, env=ONE_THREAD, stderr=None) as server:
         port = int(next(line for line in server.stdout if "Serving" in line).rpartition(":")[2])
         assert generate(temperature=0) == expected["greedy"]
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            together = list(pool.map(lambda seed: generate(seed=seed), (1, 2, 1)))
-        assert generate(seed=1) == together[0] == together[2] != together[1]
+        with concurrent.futures.ThreadPoolExecutor(6) as pool:
+            together = list(pool.map(lambda seed: generate(seed=seed), (1, 2, 1, 3, 4, 5)))
+        assert metric("engine_steps") < metric("tokens_total") * 0.7
+        assert generate(seed=1) == together[0] == together[2] == expected["seed 1"] != together[1]
         for wrong in ({"prompt": ""}, {"prompt": "a", "seed": -1}, {"prompt": "a " * 2000}):
             with fetch(port, "/generate", wrong) as reply:
                 assert reply.status == 400 and json.load(reply)["error"]
 
         endless = {"prompt": PROMPT, "max_tokens": 1000, "temperature": 0}
-        before = health()["generated"]
+        before = metric("engine_steps")
         with fetch(port, "/generate", endless) as reply:
             reply.readline()
-            assert health()["running"] == 1
-        wait_until(lambda: health()["running"] == 0, 60)
-        assert health()["generated"] - before < 500
+            assert metric("engine_calls_waiting") == 1
+        wait_until(lambda: [rank["state"] for rank in ranks()] == ["idle"] * 2, 60)
+        assert metric("engine_steps") - before < 500
 
         with fetch(port, "/generate", endless) as reply:
             reply.readline()
-            os.kill(health()["ranks"][1]["pid"], signal.SIGKILL)
+            os.kill(ranks()[1]["pid"], signal.SIGKILL)
             assert "rank 1" in json.loads(list(reply)[-1])["error"]
-        assert generate(temperature=0) == expected["greedy"]
+        assert generate(temperature=0) == expected["greedy"] and metric("engine_restarts") == 1
+
+        (tmp_path / "model.safetensors").unlink()
+        assert reload() == 500 and generate(temperature=0) == expected["greedy"]
+        save(last_layer_norm=0)  # so that every position has the same likeliest token
+        with fetch(port, "/generate", {**endless, "max_tokens": 300}) as reply:
+            first = json.loads(reply.readline())
+            assert reload() == 200
+            *events, last = map(json.loads, reply)
+        (constant,) = set(generate(temperature=0))
+        assert (first["token"], events[-1]["token"]) == (expected["greedy"][0], constant)
+        assert last == {"done": True}
 
         family = psutil.Process(server.pid).children(recursive=True)
         server.terminate()

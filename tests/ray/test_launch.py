@@ -1,8 +1,11 @@
 """What is particular to `runtime="ray"`. The tests of engines run on both runtimes."""
 
+import contextlib
 import json
 import os
 import re
+import signal
+import socket
 import types
 
 import pytest
@@ -10,6 +13,7 @@ import torch
 
 import safeproc
 from safeproc.ray import _placement
+from safeproc.ray._rank import _accept_owner
 
 from harness import is_gone, python, run_command, started, wait_until
 from probes import Probe, wait_for_file
@@ -141,3 +145,22 @@ def test_two_nodes_and_the_loss_of_one(isolated):
     output = run_command(isolated + python(TWO_NODES), timeout=280).stdout
     result = json.loads(output.partition("RESULT")[2].splitlines()[0])
     assert result == [2, [5, 5], [0, 0], "WorkerDiedError", True, [5, 5]]
+
+
+def test_only_the_holder_of_the_token_becomes_a_ranks_owner():
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        for token in (b"wrong", b"right"):
+            client = stack.enter_context(socket.create_connection(listener.getsockname()))
+            client.sendall(token)
+        with _accept_owner(listener, b"right") as owner:
+            assert owner.getpeername() == client.getsockname()
+
+
+def test_large_arguments_leave_the_object_store_and_the_engine_has_the_main_thread(ray):
+    with safeproc.launch(Probe, runtime="ray") as engines:
+        assert engines.call("run", signal.signal, signal.SIGUSR1, signal.SIG_IGN)
+        references = ray._private.worker.global_worker.core_worker.get_all_reference_counts
+        before = len(references())
+        for _ in range(5):
+            assert engines[0].call("echo", torch.ones(1 << 20)).sum() == 1 << 20
+        wait_until(lambda: len(references()) <= before)

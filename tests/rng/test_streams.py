@@ -4,8 +4,7 @@ import struct
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from safeproc import rng
 from safeproc.process._seeding import _expand

@@ -8,12 +8,11 @@ import signal
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import safeproc
 from safeproc.process._system import memory_file
-from safeproc.shm import Arena, ArenaReader, _retention
+from safeproc.shm import Arena, ArenaReader, Lease, _retention
 
 from harness import run_ranks, wait_until
 
@@ -27,22 +26,22 @@ def patient_arenas(monkeypatch):
 
 
 class Ends:
-    def __init__(self, readers=1):
+    def __init__(self):
         self.arena = Arena(memory_file("test"))
-        self.readers = [ArenaReader(os.dup(self.arena.fd), n) for n in range(readers)]
+        self.reader = ArenaReader(os.dup(self.arena.fd))
 
     def put(self, value, size=SIZE):
-        return self.arena.put([b"head", bytes([value]) * size], range(len(self.readers)))
+        return self.arena.put([b"head", bytes([value]) * size])
 
-    def get(self, segment, reader=0):
-        return np.frombuffer(self.readers[reader].get(segment)[1], np.uint8)
+    def get(self, segment):
+        return np.frombuffer(Lease(self.reader, segment).frames()[1], np.uint8)
 
     def used(self):
-        return os.fstat(self.readers[0].fd).st_blocks * 512
+        return os.fstat(self.reader.fd).st_blocks * 512
 
     def close(self):
-        for part in (self.arena, *self.readers):
-            part.close()
+        self.arena.close()
+        self.reader = None
 
 
 @pytest.fixture
@@ -54,34 +53,33 @@ def ends():
 @given(st.lists(st.one_of(st.lists(st.integers(0, 70_000), max_size=4), st.integers(0, 99))))
 def test_messages_are_intact_in_any_order_of_writing_reading_and_trimming(steps):
     chance, unread = random.Random(0), []
-    with contextlib.closing(Ends(readers=2)) as ends:
-        for step in [*steps, *[1] * 2 * len(steps)]:
+    with contextlib.closing(Ends()) as ends:
+        for step in [*steps, *[1] * len(steps)]:
             if type(step) is list:
                 frames = [chance.randbytes(size) for size in step]
-                segment = ends.arena.put(frames, (0, 1))
-                unread += [(reader, segment, frames) for reader in ends.readers]
+                unread.append((ends.arena.put(frames), frames))
             elif step % 5 == 0:
                 safeproc.empty_pool()
             elif unread:
-                reader, segment, frames = unread.pop(step % len(unread))
-                assert reader.get(segment) == frames
+                segment, frames = unread.pop(step % len(unread))
+                assert Lease(ends.reader, segment).frames() == frames
         safeproc.empty_pool()
         assert ends.used() == 0
 
 
-def test_a_segment_is_used_again_only_when_every_reader_has_its_copy():
-    with contextlib.closing(Ends(readers=2)) as ends:
-        first = ends.put(1)
-        ours = ends.get(first, 0)
-        assert ends.put(2) != first
-        ours[0] = 9
-        theirs = ends.get(first, 1)
-        assert ends.put(3) == first and (theirs == 1).all() and (ours[1:] == 1).all()
+def test_a_segment_is_used_again_only_when_its_lease_is_gone(ends):
+    lease = Lease(ends.reader, first := ends.put(1))
+    ours = lease.frames()[1]
+    assert ends.put(2) != first
+    ours[0] = 9
+    theirs = lease.frames()[1]
+    del lease
+    assert ends.put(3) == first and theirs == bytes([1]) * SIZE and ours[1:] == theirs[1:]
 
 
 def test_large_frames_of_odd_sizes_are_copied_whole(ends):
     frames = [random.Random(size).randbytes(size) for size in (7_000_001, 3, 1 << 20, 2_000_063)]
-    assert ends.readers[0].get(ends.arena.put(frames, [0])) == frames
+    assert ends.reader.get(ends.arena.put(frames)) == frames
 
 
 def test_idle_memory_goes_back_and_unread_messages_stay(ends, monkeypatch):
@@ -116,9 +114,8 @@ def test_results_and_unread_messages_outlive_the_writer(ends):
     late = ends.get(unread)
     ends.close()
     assert (result == 1).all() and (late == 2).all()
-    for action in (lambda: ends.put(3), lambda: ends.get(unread)):
-        with pytest.raises(OSError, match="closed"):
-            action()
+    with pytest.raises(OSError, match="closed"):
+        ends.put(3)
 
 
 def in_a_process_of_its_own(check):
@@ -141,13 +138,15 @@ def test_a_fork_cannot_release_what_its_parent_uses():
     def check(ends):
         _retention.MIN_KEEP_SECONDS = 500
         ends.get(ends.put(2, 3 * SIZE))
-        used = ends.used()
+        used, lease = ends.used(), Lease(ends.reader, ends.put(1))
         if not (child := os.fork()):
+            del lease
             safeproc.empty_pool()
             ends.close()
             os._exit(0)
         os.waitpid(child, 0)
         assert ends.used() == used and (ends.get(ends.put(3)) == 3).all()
+        assert lease.frames()[1] == bytes([1]) * SIZE
 
     in_a_process_of_its_own(check)
 
@@ -161,7 +160,8 @@ def test_an_interrupt_at_any_moment_spoils_no_other_message():
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 5e-4))
                 while True:
-                    ends.get(ends.put(255, chance.randrange(SIZE)))
+                    ends.reader.get(segment := ends.put(255, chance.randrange(SIZE)))
+                    ends.reader.release(segment)
             assert (ends.get(unread) == n).all()
 
     in_a_process_of_its_own(check)

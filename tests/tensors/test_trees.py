@@ -12,8 +12,7 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from safeproc.codec import encode
 from safeproc.tensors import cast_floating, map_tensors, to_numpy

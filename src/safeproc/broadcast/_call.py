@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from ..codec._memory import Frames
-from ..codec._pickling import dump
+from ..codec import _dump as dump, _Frames as Frames
 from ..errors import BroadcastError
 from ._channel import Channel, gather_plain
 from ._device import transfer

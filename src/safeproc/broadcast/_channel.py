@@ -15,9 +15,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _private_torch as private
 from ..errors import BroadcastError, DeadlineError, SafeprocError
 from ..shm import empty_pool
-from ..tensors._devices import accelerator_type
+from ..tensors import _accelerator_type as accelerator_type
 from ._device import DeviceTransport
 from ._gloo import GROUP_TAG, HOSTS_TAG
 from ._shm import Host, host_key, new_address
@@ -34,7 +35,7 @@ class Channel:
     def __init__(self, group: Any) -> None:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
-        known = dist.distributed_c10d._world.pg_group_ranks.get(group)
+        known = private.registry().pg_group_ranks.get(group)
         # A group that torch does not know has no global ranks.
         self.names: list[int] = (
             sorted(known, key=known.__getitem__) if known else list(range(self.size))
@@ -155,7 +156,7 @@ def gather_plain(
 
 def _backends(group: Any) -> tuple[bool, str | None]:
     """Whether gloo carries CPU tensors, and which device type has a backend of its own."""
-    names = {d.type: group._get_backend(d).name() for d in getattr(group, "_device_types", ())}
+    names = {kind: backend.name() for kind, backend in private.backends_of(group).items()}
     names = names or {"cuda" if group.name() == "nccl" else "cpu": group.name()}
     others = [kind for kind in (accelerator_type(), "cpu") if names.get(kind, "gloo") != "gloo"]
     return names.get("cpu") == "gloo", others[0] if others else None
@@ -163,9 +164,8 @@ def _backends(group: Any) -> tuple[bool, str | None]:
 
 def _timeout(group: Callable[[], Any], device_type: Any) -> float:
     backend = group()
-    if getattr(backend, "_device_types", None):
-        backend = backend._get_backend(torch.device(device_type))
-    limit = getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+    backend = private.backends_of(backend).get(device_type, backend)
+    limit = private.backend_timeout(backend, dist.default_pg_timeout)
     return float(limit.total_seconds())
 
 
@@ -177,7 +177,7 @@ def declare_world_of_one(alone: bool) -> None:
 
 def channel_of(group: Any) -> Channel:
     if group is None:
-        group = dist.distributed_c10d._world._default_pg  # dist.group.WORLD, without its two calls
+        group = private.default_group()
     return _channels.get(id(group)) or _new_channel(group)
 
 
@@ -196,7 +196,7 @@ def _new_channel(group: Any) -> Channel:
     if channel is made:
         weakref.finalize(group, _forget, id(group))
         # destroy_process_group drops this store, though the user may still hold the group.
-        if entry := dist.distributed_c10d._world.pg_map.get(group):
+        if entry := private.registry().pg_map.get(group):
             weakref.finalize(entry[1], channel.close)
     return channel
 

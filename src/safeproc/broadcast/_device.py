@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _private_torch as private
 from ..errors import BroadcastError, SafeprocError
 from ..shm import allocate
 from ._transport import (
@@ -53,7 +54,7 @@ def transfer(group: Any, flats: Sequence[torch.Tensor], sender: int, to: int) ->
         else:
             (group.send([block], to, 0) if sending else group.recv([block], sender, 0)).wait()
         if len(bucket) > 1 and not sending:
-            torch._foreach_copy_(bucket, block.split(sizes))
+            private.copy_each(bucket, block.split(sizes))
 
 
 def _buckets(flats: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -21,7 +21,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ..codec._memory import unguarded
+from .. import _private_torch as private
+from ..codec import _unguarded as unguarded
 from ._transport import MESSAGE_LIMIT, Buffers, Members, scatter
 
 JOIN_BELOW = 64 << 10  # smaller buffers travel together, since a message costs more than a copy
@@ -258,9 +259,9 @@ def with_prefix(message: bytes, kind: int = HEADER) -> bytearray:
 
 def backend_of(group: Any) -> Callable[[], Any]:
     """Straight to gloo, past torch's dispatcher. It must not keep the group itself alive."""
-    if not getattr(group, "_device_types", None):
+    if not (backends := private.backends_of(group)):
         return weakref.ref(group)
-    backend = group._get_backend(torch.device("cpu"))
+    backend = backends["cpu"]
     return lambda: backend
 
 

@@ -9,7 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..codec._memory import as_bits, flat_bytes, region_of, view_of
+from ..codec import (
+    _as_bits as as_bits,
+    _flat_bytes as flat_bytes,
+    _region_of as region_of,
+    _view_of as view_of,
+)
 from . import _call
 from ._channel import Channel, channel_of, gather_plain
 from ._device import transfer

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..codec._memory import as_bits, check_storage
+from ..codec import _as_bits as as_bits, _check_storage as check_storage
 from ..errors import BroadcastError
-from ..tensors._arrays import repeats
+from ..tensors import _repeats as repeats
 from . import _call
 from ._channel import Channel
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..codec._pickling import load
-from ..tensors._devices import resolve_device
+from ..codec import _load as load
+from ..tensors import _resolve_device as resolve_device
 from . import _call
 from ._call import root_of, run
 from ._channel import Channel, channel_of

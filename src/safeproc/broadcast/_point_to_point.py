@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..codec._pickling import dump, load
+from .. import _private_torch as private
+from ..codec import _dump as dump, _load as load
 from ..errors import BroadcastError
 from ..shm import allocate
 from . import _call
@@ -132,7 +133,7 @@ def _receive_over_gloo(channel: Channel, origin: int | None) -> tuple[int, Paylo
     else:
         work = backend.recv(inbox.tensors, origin, POINT_TO_POINT_TAG)
     work.wait(_time_limit(channel))
-    origin = work._source_rank() if origin is None else origin
+    origin = private.source_rank(work) if origin is None else origin
     header = decode_message(inbox.read()[1])
     if type(header) is int:
         _Pair(channel, origin, channel.rank).stream(block := allocate([header]))

@@ -7,7 +7,6 @@ signal, so the memory is never seen by anybody else, and can always be written a
 
 from __future__ import annotations
 
-import _multiprocessing
 import ctypes
 import functools
 import math
@@ -17,8 +16,8 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..process._keeper import birth_time
-from ..process._system import cpu_quota, libc, memory_file, reserve_standard_streams
+from .._private_cpython import semaphore_at
+from ..process import birth_time, cpu_quota, libc, memory_file, reserve_standard_streams
 from ..shm import populate
 from ._ring import RING_SIZE, Ring
 from ._transport import MESSAGE_LIMIT
@@ -126,7 +125,7 @@ class Host:
         slots = [area[_SLOTS + n * _SLOT_SIZE :][:_SLOT_SIZE] for n in range(4)]
         views = [(slot[:8].cast("Q"), slot[16:]) for slot in slots]
         boxes = (views[:2], views[2:]) if self.rank < peer else (views[2:], views[:2])
-        return ShmConnection(peer, _semaphore(ours).release, _semaphore(theirs).acquire, *boxes)
+        return ShmConnection(peer, semaphore_at(ours).release, semaphore_at(theirs).acquire, *boxes)
 
     def has_a_core_each(self) -> bool:
         """Ranks that are pinned see only their own cores, so count those of them all."""
@@ -152,9 +151,3 @@ class Host:
         for rank, state in self.states.items():
             if size := state[_FAILURE_SIZE]:
                 yield self._areas[rank][_FAILURE : _FAILURE + size]
-
-
-def _semaphore(address: int) -> Any:
-    """multiprocessing's wrapper costs a fifth of a ctypes call, and its waits heed Ctrl-C."""
-    wrapper: Any = _multiprocessing.SemLock
-    return wrapper._rebuild(address, 1, wrapper.SEM_VALUE_MAX, None)

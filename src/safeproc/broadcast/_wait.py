@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from ..codec._pickling import dump, load
-from ..process._system import libc
+from .. import _private_torch as private
+from ..codec import _dump as dump, _load as load
+from ..process import libc
 from ._transport import decode_message, encode_message
 
 Take = Callable[..., bool]  # like a semaphore's acquire(block, timeout)
@@ -41,7 +42,7 @@ class Spinner:
     def __init__(self, has_own_core: bool) -> None:
         self._has_own_core = has_own_core
         self._recent: collections.deque[float] = collections.deque(maxlen=8)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with private.without_modes():
             tensor = torch.zeros(2, dtype=torch.int64, device="cpu")
             frames = dump({"step": [1000, 0.5, "a", None], "tensor": tensor})
         self._sample = encode_message((0, {0: frames}, []))
@@ -73,7 +74,7 @@ class Spinner:
                 return False
             if now > warm_at and self._has_own_core:
                 # Caches go cold within a millisecond, and cold code decodes ten times slower.
-                with torch._C.DisableTorchFunction():  # the user's modes must not see this
+                with private.without_function_modes():  # the user's modes must not see this
                     load(decode_message(self._sample)[1][0])
                 warm_at = now + _WARM_UP_SECONDS
             else:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import _private_torch as private
+
 # torch has no copy kernel for some dtypes, so bytes are moved as another dtype of the same width.
 _STAND_INS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -62,7 +64,7 @@ def view_of(region: Region) -> memoryview:
 
 def check_storage(strided: torch.Tensor) -> None:
     """torch's own copies read past the end of a storage that was shrunk or freed."""
-    if not strided.numel() or strided._is_zerotensor():
+    if not strided.numel() or private.is_zero_tensor(strided):
         return
     last = sum((n - 1) * step for n, step in zip(strided.shape, strided.stride(), strict=True))
     needed = (int(strided.storage_offset()) + last + 1) * strided.itemsize
@@ -105,7 +107,7 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The elements in row-major order as uint8, on the same device. A view where that can be."""
     check_storage(tensor)
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor._is_zerotensor():
+    if private.is_zero_tensor(tensor):
         tensor = tensor.clone()
     # Not reshape: it keeps the stride of a lone element, and then the view fails.
     return as_bits(tensor).contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)

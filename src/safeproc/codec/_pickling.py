@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..process._by_value import ByValuePickler
+from ..process import ByValuePickler
 from . import _rebuild
 from ._memory import DTYPE_NAMES, Frames, Region, region_of, view_of
 from ._reduce import reduce_array, reduce_generator, reduce_mesh, reduce_storage, reduce_tensor

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from .. import _private_torch as private
 from ._memory import DTYPES, as_bits
 
 # The device that the receiver asked for, and the bytes that came from device to device.
@@ -74,7 +75,8 @@ def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def subclass(kind: type[torch.Tensor], plain: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    return torch.Tensor._make_subclass(kind, plain, requires_grad)
+    result: torch.Tensor = private.make_subclass(kind, plain, requires_grad)
+    return result
 
 
 def wrapper(*details: Any) -> torch.Tensor:
@@ -86,13 +88,13 @@ def wrapper(*details: Any) -> torch.Tensor:
     elif device.index is None and device.type not in ("cpu", "meta"):
         device = torch.device(device.type, torch.accelerator.current_device_index())
     layout += device, requires_grad
-    result: torch.Tensor = torch._utils._rebuild_wrapper_subclass(*layout)
+    result: torch.Tensor = private.wrapper_subclass_rebuilder()(*layout)
     return result
 
 
 def tensor_state(target: torch.Tensor, state: Any) -> None:
     if type(target).__setstate__ is torch.Tensor.__setstate__:
-        torch._utils._set_obj_state(target, state)
+        private.set_object_state(target, state)
     else:
         target.__setstate__(state)
 

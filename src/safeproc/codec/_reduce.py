@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from .. import _private_torch as private
 from . import _rebuild
 from ._memory import DTYPE_NAMES, array_bytes, check_storage, flat_bytes
 
@@ -25,12 +26,12 @@ def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object])
         tensor.trigger_wait()  # type: ignore[attr-defined]
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         outer, (inner, _, details, state) = _STOCK_REDUCERS[0](tensor, 5)
-        if inner is torch._utils._rebuild_wrapper_subclass:  # its inner tensors come back here
+        if inner is private.wrapper_subclass_rebuilder():  # its inner tensors come back here
             return outer, (_rebuild.wrapper, kind, details, state)
     if kind is not torch.Tensor or tensor.__dict__:
-        with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        with private.without_subclasses():
             arguments = kind, tensor.detach(), tensor.requires_grad
-        state = torch._utils._get_obj_state(tensor) or None
+        state = private.get_object_state(tensor) or None
         return _rebuild.subclass, arguments, state, None, None, _rebuild.tensor_state
     if tensor.is_meta:
         return NotImplemented
@@ -68,7 +69,7 @@ def _reduce_strided(tensor: torch.Tensor, place: Callable[[torch.Tensor], object
 def _reduce_sparse(tensor: torch.Tensor) -> Any:
     plain = tensor.detach()
     if tensor.layout == torch.sparse_coo:
-        parts = [plain._indices(), plain._values()]
+        parts = private.sparse_parts(plain)
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         parts = [plain.crow_indices(), plain.col_indices(), plain.values()]
     else:
@@ -80,7 +81,7 @@ def _reduce_sparse(tensor: torch.Tensor) -> Any:
 
 def reduce_storage(storage: Any) -> Any:
     typed = isinstance(storage, torch.TypedStorage)
-    raw = storage._untyped_storage if typed else storage
+    raw = private.untyped(storage) if typed else storage
     data = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
     return _rebuild.storage, (data, storage.dtype if typed else None)
 
@@ -108,7 +109,7 @@ def reduce_array(array: np.ndarray[Any, Any], place: Callable[[memoryview], obje
     if kind is not np.ndarray:
         if kind is np.ma.MaskedArray:
             masked: Any = array
-            return _rebuild.masked_array, (kind, masked.data, masked._mask, masked._fill_value)
+            return _rebuild.masked_array, (kind, masked.data, *private.mask_and_fill_value(masked))
         hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
         if any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in hooks):
             return NotImplemented

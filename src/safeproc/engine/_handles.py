@@ -2,157 +2,200 @@
 
 from __future__ import annotations
 
-import asyncio
-import atexit
-import collections
-import contextlib
-import copy
 import dataclasses
+import datetime
+import enum
+import functools
 import logging
 import operator
 import time
-import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn, SupportsIndex, TypeVar
 
-from ..broadcast._call import seconds_of
-from ..codec._pickling import dump
-from ..errors import DeadlineError, RemoteError
-from ._ledger import END, NEVER, Call, Health
-from ._protocol import CALL, NEXT, OPEN, RUN
-from ._supervisor import Supervisor
+from ..broadcast import _seconds_of as seconds_of
+from ..codec import _dump as dump
+from ..errors import DeadlineError
+from ._call import NEVER, Call
+from ._client import CLOSE_SECONDS, Client
+from ._protocol import ALL_RANKS, CALL, OPEN, RUN
+from ._receivers import END, CallFuture, FutureReceiver, TaskReceiver, ThreadReceiver
+from ._records import Health, Stats
 
-CLOSE_SECONDS = 5.0
-
-_STREAM_WINDOW = 2  # items that a stream's producer may be ahead
+Handle = TypeVar("Handle", bound="EngineHandle")
 
 
-class _Ownership:
-    """The engines close when the last handle, stream or future that holds this is gone."""
+class _Keep(enum.Enum):
+    AS_IT_IS = enum.auto()
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor = supervisor
-        weakref.finalize(self, supervisor.request_close, CLOSE_SECONDS)
-        atexit.register(supervisor.close_at_exit, CLOSE_SECONDS)
+    def __repr__(self) -> str:
+        return "..."
+
+
+@dataclasses.dataclass
+class Restoring:
+    """Marks the handle that `on_restart` gets. The generation is 0 once that has returned."""
+
+    generation: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class EngineHandle:
     """Calls methods on one rank, giving its value, or on all, giving a list in rank order."""
 
-    _ownership: _Ownership
+    _client: Client
     _ranks: Sequence[int]
     _single: bool
     _timeout: float = NEVER
+    _reply: int = ALL_RANKS
+    _restoring: Restoring | None = None
 
     def __repr__(self) -> str:
-        return f"<{self._ownership.supervisor.plan.name} ranks {list(self._ranks)}>"
+        return f"<{self._client.plan.name} ranks {list(self._ranks)}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("engines can be used only by the process that launched them")
 
-    def options(self, *, timeout: float | None) -> Any:
-        """The same handle with a deadline, in seconds, for each call and each item of a stream."""
-        return dataclasses.replace(self, _timeout=NEVER if timeout is None else seconds_of(timeout))
+    def options(
+        self: Handle,
+        *,
+        timeout: float | datetime.timedelta | _Keep | None = _Keep.AS_IT_IS,
+        reply: SupportsIndex | _Keep | None = _Keep.AS_IT_IS,
+    ) -> Handle:
+        """The same handle with other settings. None takes a setting away.
+
+        `timeout` is a deadline in seconds, for each call and each item of a stream. With `reply`,
+        all ranks run a call, and only that rank's value comes back.
+        """
+        changes: dict[str, Any] = {}
+        if not isinstance(timeout, _Keep):
+            changes["_timeout"] = NEVER if timeout is None else seconds_of(timeout)
+        if not isinstance(reply, _Keep):
+            changes["_reply"] = ALL_RANKS if reply is None else self._replying_rank(reply)
+        return dataclasses.replace(self, **changes)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        supervisor = self._ownership.supervisor
-        return supervisor.run(self._new_call(method), CALL, method, dump((args, kwargs)))
+        return self._call(self._new_call(CALL, method), (dump((args, kwargs)),))
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Send the call now. The arguments may change as soon as this returns."""
-        supervisor = self._ownership.supervisor
-        call = self._new_call(method)
-        call.owner = self._ownership
-        return supervisor.submit(call, CALL, method, dump((args, kwargs)))
+        """Send the call, or wait for room for it. The arguments may change once this returns."""
+        return self._submit(self._new_call(CALL, method), dump((args, kwargs)))
 
     async def acall(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return await asyncio.wrap_future(self.submit(method, *args, **kwargs))
+        call, client = self._new_call(CALL, method), self._client
+        receiver = TaskReceiver(call, self._single, client.driver.results)
+        try:
+            client.send(call, receiver, (dump((args, kwargs)),))
+            return await receiver.get()
+        finally:
+            client.leave(call, receiver)
 
     def stream(self, method: str, /, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
-        """The items of a generator method. Leaving the loop closes the generator in the worker."""
-        with contextlib.closing(self._steps(method, args, kwargs)) as steps:
-            next(steps).result()
-            for step in steps:
-                if (item := self._item(method, step.result())) is END:
-                    return
+        """The items of a generator or batched method. Leaving the loop ends it in the ranks."""
+        call, read = self._new_call(OPEN, method), 0
+        receiver = ThreadReceiver(call, self._single)
+        try:
+            self._client.send(call, receiver, (dump((args, kwargs)),))
+            while (item := receiver.get()) is not END:
                 yield item
+                self._note_read(call, read := read + 1)
+        finally:
+            self._client.leave(call, receiver)
 
     async def astream(self, method: str, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        with contextlib.closing(self._steps(method, args, kwargs)) as steps:
-            await asyncio.wrap_future(next(steps))
-            for step in steps:
-                if (item := self._item(method, await asyncio.wrap_future(step))) is END:
-                    return
+        call, read = self._new_call(OPEN, method), 0
+        receiver = TaskReceiver(call, self._single, self._client.driver.results)
+        try:
+            self._client.send(call, receiver, (dump((args, kwargs)),))
+            while (item := await receiver.get()) is not END:
                 yield item
+                self._note_read(call, read := read + 1)
+        finally:
+            self._client.leave(call, receiver)
 
-    def health(self, *, stall_after: float = 30.0) -> Any:
-        """A `Health` for each rank, without asking the ranks.
+    def health(self, *, stall_after: float = 30.0) -> Health:
+        """The rank's state, without asking it.
 
         A rank is stalled if it is stopped, is past a call's deadline, or has owed a reply for more
         than `stall_after` seconds.
         """
-        supervisor = self._ownership.supervisor
-        return self._shaped([supervisor.health(rank, stall_after) for rank in self._ranks])
+        return self._health(stall_after)[0]
 
-    def stacks(self) -> Any:
-        """Each rank's Python stacks as text, also while it is stuck or holds the GIL."""
-        self._ownership.supervisor.check_open()
-        return self._shaped(self._ownership.supervisor.crew.stacks(self._ranks))
+    def stacks(self) -> str:
+        """The rank's Python stacks as text, also while it is stuck or holds the GIL."""
+        return self._stacks()[0]
+
+    def stats(self) -> Stats:
+        """Counts for the whole launch, without asking the ranks."""
+        self._client.check_process()
+        driver = self._client.driver
+        return driver.ask(driver.supervisor.stats)
+
+    def _health(self, stall_after: float) -> list[Health]:
+        self._client.check_process()
+        driver, limit = self._client.driver, seconds_of(stall_after)
+        ranks = driver.ranks
+        facts = [(rank, ranks.pids[rank], ranks.is_stopped(rank)) for rank in self._ranks]
+        health = driver.supervisor.health
+        return driver.ask(lambda: [health(*each, limit, time.monotonic()) for each in facts])
+
+    def _stacks(self) -> list[str]:
+        self._client.check_open()
+        return self._client.driver.ranks.stacks(self._ranks)
 
     def _only(self, rank: int) -> EngineHandle:
-        return EngineHandle(self._ownership, (rank,), True, self._timeout)
+        return EngineHandle(self._client, (rank,), True, self._timeout, ALL_RANKS, self._restoring)
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         """Run one of safeproc's own functions in the ranks, in turn with the calls."""
-        call = self._new_call(function.__name__)
-        return self._ownership.supervisor.submit(call, RUN, "", dump((function, args)))
+        return self._submit(self._new_call(RUN, function.__name__), dump((function, args)))
 
-    def _shaped(self, values: list[str] | list[Health]) -> Any:
-        return values[0] if self._single else values
+    def _replying_rank(self, reply: SupportsIndex) -> int:
+        if isinstance(reply, bool) or not hasattr(reply, "__index__"):
+            raise TypeError(f"reply must be a rank's number, not {reply!r}")
+        rank = operator.index(reply)
+        rank += self._client.plan.world_size * (rank < 0)
+        if rank not in self._ranks:
+            raise ValueError(f"reply={reply} is not one of the ranks of {self!r}")
+        return ALL_RANKS if self._single else rank
 
-    def _new_call(self, method: str) -> Call:
-        if type(method) is not str:
-            raise TypeError(f"give the method's name as a string, not {method!r}")
-        if self._timeout == NEVER:
-            return Call(method, self._ranks, self._single, NEVER)
-        if self._timeout <= 0:
-            raise DeadlineError(f"{method} was not sent: its deadline had passed", self._ranks)
-        return Call(method, self._ranks, self._single, time.monotonic() + self._timeout)
+    def _new_call(self, action: int, method: str) -> Call:
+        if type(method) is not str or not (method.isascii() or method.isprintable()):
+            raise TypeError(f"give the method's name as a string of plain text, not {method!r}")
+        batched = action != RUN and method in self._client.batched
+        call = Call(action, method, self._ranks, self._reply, batched)
+        if self._timeout != NEVER:
+            if self._timeout <= 0:
+                raise DeadlineError(f"{method} was not sent: its deadline had passed", self._ranks)
+            call.deadline = time.monotonic() + self._timeout
+        if self._restoring is not None:
+            call.generation = self._restoring.generation
+        return call
 
-    def _steps(self, method: str, args: Any, kwargs: Any) -> Generator[Future[Any], None, None]:
-        """Futures for the opening and then for each item.
-
-        Each item is a request of its own. So all ranks interleave streams and calls in the same
-        way, as their collectives need, and a producer waits for its consumer.
-        """
-        supervisor = self._ownership.supervisor
-        deaths_before = len(supervisor.deaths)
-        opening = self._new_call(method)
+    def _call(self, call: Call, arguments: Sequence[Any]) -> Any:
+        receiver = ThreadReceiver(call, self._single)
         try:
-            ahead = collections.deque(
-                [(opening, supervisor.submit(opening, OPEN, method, dump((args, kwargs))))]
-            )
-            while True:
-                while len(ahead) < _STREAM_WINDOW and len(supervisor.deaths) == deaths_before:
-                    call = Call(method, self._ranks, self._single, NEVER)
-                    future = supervisor.submit(call, NEXT, opening.id)
-                    if len(supervisor.deaths) == deaths_before:  # or a new rank may answer it
-                        ahead.append((call, future))
-                if not ahead:
-                    raise copy.copy(supervisor.deaths[deaths_before])
-                call, future = ahead.popleft()
-                supervisor.set_deadline(call, time.monotonic() + self._timeout)
-                yield future
+            self._client.send(call, receiver, arguments)
+            return receiver.get()
         finally:
-            supervisor.drop_stream(self._ranks, opening.id)
+            self._client.leave(call, receiver)
 
-    def _item(self, method: str, value: Any) -> Any:
-        ended = [] if self._single else [rank for rank, v in enumerate(value) if v is END]
-        if 0 < len(ended) < len(self._ranks):
-            raise RemoteError(f"{method} ended on ranks {ended}, but not on the others", ended[0])
-        return END if ended else value
+    def _submit(self, call: Call, frames: Any) -> Future[Any]:
+        client, driver = self._client, self._client.driver
+        future = CallFuture(functools.partial(driver.withdraw, call), driver.callbacks)
+        receiver = FutureReceiver(call, self._single, future, driver.results)
+        receiver.owner = client
+        try:
+            if not client.send(call, receiver, (frames,)) and (error := receiver.admission.get()):
+                raise error
+        except BaseException:
+            client.leave(call, receiver)
+            raise
+        return future
+
+    def _note_read(self, call: Call, read: int) -> None:
+        if self._timeout != NEVER or read % call.credit_step == 0:
+            self._client.note_read(call, read, time.monotonic() + self._timeout)
 
 
 class EngineGroup(EngineHandle):
@@ -168,27 +211,41 @@ class EngineGroup(EngineHandle):
 
     @property
     def pids(self) -> list[Any]:
-        return self._ownership.supervisor.crew.pids
+        return self._client.driver.ranks.pids
+
+    def map(self, method: str, arguments: Iterable[Any], /) -> Any:
+        """Like `call`, but each rank gets its own one of `arguments`, and none of the others."""
+        if isinstance(arguments, str | bytes | Mapping) or not isinstance(arguments, Iterable):
+            raise TypeError(f"map takes a list of one argument for each rank, not {arguments!r}")
+        each = list(arguments)
+        if len(each) != len(self):
+            raise ValueError(f"{len(each)} arguments do not fit a world_size of {len(self)}")
+        return self._call(self._new_call(CALL, method), [dump(((one,), {})) for one in each])
+
+    def health(self, *, stall_after: float = 30.0) -> list[Health]:  # type: ignore[override]
+        """Each rank's `Health`."""
+        return self._health(stall_after)
+
+    def stacks(self) -> list[str]:  # type: ignore[override]
+        """Each rank's Python stacks as text."""
+        return self._stacks()
 
     def restart(self) -> None:
         """End all ranks and build them anew, as a death does. It counts towards `max_restarts`.
 
         It returns at once, and later calls wait. During a restart it does nothing.
         """
-        self._ownership.supervisor.request_restart()
+        self._client.check_open()
+        driver = self._client.driver
+        if error := driver.ask(lambda: driver.supervisor.restart(time.monotonic())):
+            raise error
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         """Give the engines `timeout` seconds to finish and to run their `close`, then end them.
 
         Nothing is left afterwards. If an engine's own clean-up failed, that is raised.
-        A future's callback, or a signal handler that has interrupted a call, only begins all this.
         """
-        supervisor = self._ownership.supervisor
-        error = supervisor.close(seconds_of(NEVER if timeout is None else timeout))
-        if supervisor.ended.is_set():
-            atexit.unregister(supervisor.close_at_exit)
-        if error is not None:
-            raise error
+        self._client.close(seconds_of(NEVER if timeout is None else timeout))
 
     def __enter__(self) -> EngineGroup:
         return self
@@ -200,7 +257,3 @@ class EngineGroup(EngineHandle):
             if error is None:
                 raise
             logging.getLogger("safeproc").warning("%s", second)  # the first error matters more
-
-
-def group_of(supervisor: Supervisor) -> EngineGroup:
-    return EngineGroup(_Ownership(supervisor), supervisor.ranks, False)

@@ -1,21 +1,28 @@
-"""A signal can strike between any two steps. These keep it from doing harm there."""
+"""The one place that deals with Ctrl-C and other signal handlers.
+
+Python runs them in the main thread, between any two steps. They cannot harm the supervisor, which
+only the driver's thread touches: a caller hands a call over with one append, and the driver takes
+no lock that a caller can hold. That leaves the three cases here.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import operator
 import signal
-import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
+
+from .._private_cpython import make_interruptible
 
 
 @contextlib.contextmanager
 def interrupt_deferred() -> Iterator[None]:
-    """The first Ctrl-C waits for the block's end. A signal mask would not hold in other threads."""
+    """While the first ranks are started, which a fork needs the caller's own thread for.
+
+    The first Ctrl-C waits for the block's end. A signal mask would not hold in other threads.
+    """
     usual, struck = signal.default_int_handler, []
     in_main = threading.current_thread() is threading.main_thread()
     if not in_main or signal.getsignal(signal.SIGINT) is not usual:
@@ -30,42 +37,18 @@ def interrupt_deferred() -> Iterator[None]:
             raise KeyboardInterrupt
 
 
-def has_interrupted(*functions: Callable[..., Any]) -> bool:
-    """Whether this is a signal handler above one of `functions`, or above the use of a future."""
-    uses = Future.result, Future.exception, Future.done, Future.add_done_callback, wait
-    codes = {function.__code__ for function in (*functions, *uses)}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-def send_to_all(send: Callable[[int], object], ranks: Sequence[int]) -> None:
-    """Ctrl-C must not leave some ranks a request ahead. `Server.is_new` sorts out the repeats."""
+def close_or_hurry(close: Callable[[float], Any], timeout: float) -> Any:
+    """Ctrl-C during a close ends the ranks at once, and is raised when they are gone."""
     try:
-        for rank in ranks:
-            send(rank)
-    except BaseException:
-        for rank in ranks:
-            send(rank)
+        return close(timeout)
+    except KeyboardInterrupt:
+        close(0)
         raise
 
 
-class _Condition(threading.Condition):
-    """Straight to the lock: Ctrl-C in the Python wrappers would leave it held for good."""
+class InterruptibleFuture(Future[Any]):
+    """Another thread can finish it, wherever its reader was interrupted."""
 
-    __enter__: Any = property(operator.attrgetter("_lock.__enter__"))
-    __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
-
-    def wait(self, timeout: float | None = None) -> bool:
-        try:
-            return super().wait(timeout)
-        except BaseException:
-            if not self._is_owned():  # type: ignore[attr-defined]
-                self.acquire()  # or the caller's release would hide the interrupt
-            raise
-
-
-def new_future() -> Future[Any]:
-    """One that the supervisor can finish, wherever its reader was interrupted."""
-    future: Future[Any] = Future()
-    future._condition = _Condition()
-    future.set_running_or_notify_cancel()  # a rank cannot skip what the others run
-    return future
+    def __init__(self) -> None:
+        super().__init__()
+        make_interruptible(self)

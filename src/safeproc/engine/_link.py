@@ -1,84 +1,120 @@
-"""The ZMQ sockets and shared memory between an owner and its local ranks."""
+"""A rank's connection to its owner."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
-import socket
-import tempfile
-import time
-from collections.abc import Iterable, Sequence
+import select
+import threading
+import traceback
+from collections.abc import Sequence
 from typing import Any
 
-import zmq
+import torch.distributed as dist
 
-from ..process._system import libc
+from ..broadcast import _Spinner as Spinner
+from ..codec import _dump as dump, _load as load
+from ..errors import BroadcastError
 from ..shm import Arena, ArenaReader, Segment
+from ._bodies import decode, to_body
+from ._connection import Reader, Writer, to_buffers
+from ._protocol import ALL_RANKS, FAILURE, SECONDARY, TAKEN, VALUE, Body, Command, Reply
 
-INLINE_LIMIT = 32 << 10
 
-_AWAKE_SECONDS = 150e-6
+class Link:
+    """Any thread may send. The arenas are for an owner on the same host."""
 
+    def __init__(
+        self,
+        name: str,
+        rank: int,
+        read_fd: int,
+        write_fd: int,
+        incoming: ArenaReader | None = None,
+        outgoing: Arena | None = None,
+    ) -> None:
+        self._name, self.rank, self.fd = name, rank, read_fd
+        self._incoming, self._outgoing = incoming, outgoing
+        self._reader, self._writer = Reader(read_fd, Command), Writer(write_fd)
+        self._sending = threading.Lock()
+        self._readable, self._writable = select.poll(), select.poll()
+        self._readable.register(read_fd, select.POLLIN)
+        self._writable.register(write_fd, select.POLLOUT)
+        self._spinner: Spinner | None = None
+        for fd in (read_fd, write_fd):
+            os.set_blocking(fd, False)
 
-def private_endpoint() -> tuple[int, int]:
-    """A listening socket, and the only handle through which anybody can connect to it.
+    def stay_awake_between_calls(self, has_own_core: bool) -> None:
+        self._spinner = Spinner(has_own_core)
 
-    Its file is removed at once, so there is nothing to find, and nothing to leave behind.
-    """
-    with (
-        tempfile.TemporaryDirectory(prefix="safeproc-") as path,
-        socket.socket(socket.AF_UNIX) as s,
-    ):
-        folder = os.open(path, os.O_PATH)
+    def wait(self) -> None:
+        if self._spinner is None:
+            self._readable.poll()
+        else:
+            self._spinner.wait(self._is_readable, lambda _: math.inf)
+
+    def receive(self) -> list[Command]:
+        commands = self._reader.read()
+        if self._reader.ended and not commands:
+            raise SystemExit("the owner of this rank is gone")
+        return commands
+
+    def send(self, *replies: Reply) -> None:
+        buffers = to_buffers(replies[0])
+        for reply in replies[1:]:
+            buffers += to_buffers(reply)
+        with self._sending:
+            if not self._writer.write(buffers):
+                while not self._writer.flush():
+                    self._writable.poll()
+
+    def arguments(self, command: Command) -> Any:
+        body = command.body
+        command.body = b""  # a command may be kept for as long as its call
+        if self._incoming is not None and type(body) is Segment:
+            result = load(self._incoming.get(body))
+        else:
+            result = decode(body)
+        if command.large:
+            self.send(Reply(command.id, TAKEN))
+        return result
+
+    def reply(self, command: Command, value: Any, status: int = VALUE) -> Reply:
+        """A value or an item, which is left out if the caller wants another rank's."""
+        if command.reply != ALL_RANKS and command.reply != self.rank:
+            return Reply(command.id, status)
         try:
-            s.bind(f"/proc/self/fd/{folder}/socket")  # `path` may be too long for an address
-            s.listen(socket.SOMAXCONN)
-            handle = os.open("socket", os.O_PATH, dir_fd=folder)
-        finally:
-            os.close(folder)
-        return s.detach(), handle
+            return Reply(command.id, status, to_body(dump(value), self._outgoing))
+        except SystemExit:
+            raise
+        except BaseException as error:
+            return self.failure(command, error, "The result could not be encoded.\n")
+
+    def failure(self, command: Command, error: BaseException, note: str = "") -> Reply:
+        """Only SystemExit gets through, and ends the rank."""
+        if isinstance(error, SystemExit):
+            raise error
+        original: Body = b""
+        with contextlib.suppress(Exception):
+            original = to_body(dump(error), self._outgoing)
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        summary = _summary(traceback.format_exception_only(error))
+        text = f"{summary}\n\nIn {self._name}:\n{note}{trace}"
+        status = SECONDARY if _is_broken_collective(error, trace) else FAILURE
+        return Reply(command.id, status, original, text.encode(errors="backslashreplace").decode())
+
+    def _is_readable(self, block: bool, timeout: float = 0) -> bool:
+        return bool(self._readable.poll(timeout * 1000))
 
 
-def receiver(context: zmq.Context[Any], listener: int) -> zmq.Socket[bytes]:
-    """Takes over `listener`."""
-    pull: zmq.Socket[bytes] = context.socket(zmq.PULL)
-    pull.rcvhwm, pull.linger, pull.use_fd = 0, 0, listener
-    pull.bind(f"ipc://safeproc-{listener}")  # only a label
-    return pull
+def _summary(lines: Sequence[str]) -> str:
+    """A SyntaxError shows its place in indented lines before its message."""
+    return next(line for line in lines if line[0] != " ").strip()
 
 
-def sender(context: zmq.Context[Any], handle: int) -> zmq.Socket[bytes]:
-    push: zmq.Socket[bytes] = context.socket(zmq.PUSH)
-    push.sndhwm, push.linger = 0, 0
-    push.connect(f"ipc:///proc/self/fd/{handle}")
-    return push
-
-
-def to_body(frames: Sequence[Any], arena: Arena, readers: Iterable[int]) -> Any:
-    if len(frames) == 1 and len(frames[0]) <= INLINE_LIMIT:
-        return frames[0]
-    if sum(map(len, frames)) > INLINE_LIMIT:
-        try:
-            return arena.put(frames, readers)
-        except OSError:
-            pass  # no room, so the socket carries it
-    return list(frames)
-
-
-def from_body(body: Any, arena: ArenaReader) -> Sequence[Any]:
-    if type(body) is bytes:
-        return (body,)
-    return arena.get(body) if type(body) is Segment else body
-
-
-# pyzmq's Python wrappers cost as much as the rest of a small call's code.
-send = zmq.backend.Socket.send
-_receive, _option, _EVENTS = zmq.backend.Socket.recv, zmq.backend.Socket.get, int(zmq.EVENTS)
-
-
-def receive(lane: zmq.Socket[bytes], flags: int = 0) -> bytes:
-    """Stays awake for a moment first, since waking up takes a third of a small call's time."""
-    if not flags:
-        until, give_way = time.monotonic() + _AWAKE_SECONDS, libc().sched_yield
-        while not _option(lane, _EVENTS) and time.monotonic() < until:
-            give_way()
-    return _receive(lane, flags)
+def _is_broken_collective(error: BaseException, trace: str) -> bool:
+    """Such an error is often only the effect of another rank's fault."""
+    return isinstance(error, BroadcastError | dist.DistError) or (
+        type(error) is RuntimeError and "gloo" in trace.rpartition("RuntimeError")[2].lower()
+    )

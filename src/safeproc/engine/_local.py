@@ -1,145 +1,170 @@
-"""A crew of processes on this machine."""
+"""The runtime whose ranks are processes on this machine."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 import os
 import signal
-import socket
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
-import zmq
-
-from ..process._child import Child, describe_exit
-from ..process._keeper import is_stopped
-from ..process._stacks import StackFile
-from ..process._start import start
-from ..process._system import memory_file
-from ..shm import Arena, ArenaReader, empty_pool
-from . import _link, _rank
-from ._interrupts import send_to_all
+from .. import worker
+from ..process import (
+    Child,
+    StackFile,
+    choose_method,
+    describe_exit,
+    is_stopped,
+    memory_file,
+    read_at_start,
+    start,
+    template_for,
+)
+from ..shm import Arena, ArenaReader, Lease, Segment, empty_pool
+from . import _rank
+from ._bodies import to_body
 from ._output import STREAMS, Relay, log_levels
-from ._protocol import Answer, Death, Patience, Plan, Reply, Request
+from ._plan import Plan, Recipe
+from ._protocol import Body
+from ._runtime import Death, Watcher
 
-_DIRECT_WAIT_MILLISECONDS = 20
+_MAX_RANKS = 1024
 _TERM_SECONDS = 1.0
-_REPLIES_PER_POLL = 256
+_EXIT_SECONDS = 2.0  # from the end of a rank's connection to the news of its exit
+
+Start = Callable[[int, Sequence[int]], Child]  # a rank, with its descriptors
 
 
-class LocalCrew:
-    def __init__(self, plan: Plan, method: str, recipe: Any = None) -> None:
+class LocalRuntime:
+    def __init__(self, plan: Plan, method: str, recipe: Recipe) -> None:
+        size = plan.world_size
+        if size > _MAX_RANKS:
+            raise ValueError(f"one machine can run at most {_MAX_RANKS} ranks, not {size}")
+        if not plan.hides_devices:
+            plan.devices = [worker._pick_device(d, r, size) for r, d in enumerate(plan.devices)]
+        if plan.cpus is None and not any(plan.env):
+            plan.threads = worker._threads(plan.threads, size)
+        self._plan, self._method = plan, _start_method(plan, method)
+        self._inherited = recipe if self._method == "fork" else None
+        self.needs_recipe = self._method != "fork" or plan.max_restarts > 0
+        first = plan.env[0]
+        common = {k: v for k, v in first.items() if all(e.get(k, 0) == v for e in plan.env)}
+        self._template = template_for(plan.preload, common)
+        self._arena: Arena | None = Arena(memory_file("requests"))
+        self._reader: ArenaReader | None = ArenaReader(os.dup(self._arena.fd))
+
+    def start(self) -> LocalRanks:
+        plan, method, recipe = self._plan, self._method, self._inherited
+        # Only the first generation can be a fork: after it, this process has threads.
+        self._method, self._inherited = "template" if method == "fork" else method, None
+        assert self._arena is not None
+
+        def start_rank(rank: int, fds: Sequence[int]) -> Child:
+            main = _rank.Rank(rank, plan, log_levels(), recipe)
+            env, template = plan.env[rank], self._template
+            return start(method, main, fds, module=_rank.__name__, env=env, template=template)
+
+        return LocalRanks(plan, start_rank, self._arena.fd)
+
+    def store(self, frames: Sequence[Any]) -> tuple[Body, object]:
+        reader, body = self._reader, to_body(frames, self._arena)
+        return body, Lease(reader, body) if reader and type(body) is Segment else None
+
+    def close(self) -> None:
+        if self._arena is not None:
+            self._arena.close()
+        self._arena = self._reader = None
+        self._template = template_for((), {})
+        empty_pool()
+
+
+def _start_method(plan: Plan, method: str) -> str:
+    names = {name for env in plan.env for name, v in env.items() if os.environ.get(name) != v}
+    if method == "auto":
+        # A restart is quick only if the template is warm. A fork has done its imports already.
+        unloaded = any(module not in sys.modules for module in plan.preload)
+        return "template" if plan.max_restarts or names or unloaded else choose_method(method)
+    if method == "fork" and (too_late := sorted(filter(read_at_start, names))):
+        raise ValueError(
+            f"a fork cannot take {', '.join(too_late)} from env, since this process has loaded the "
+            "libraries that read them; leave start_method out"
+        )
+    if method == "fork" and names:
+        text = "a fork gets %s from env, but modules that it inherits have read their values"
+        logging.getLogger("safeproc").warning(text, ", ".join(sorted(names)))
+    return choose_method(method)
+
+
+class LocalRanks:
+    def __init__(self, plan: Plan, start_rank: Start, arena: int) -> None:
         self._children: list[Child] = []
         self._stack_files: list[StackFile] = []
-        self._closing = threading.RLock()  # any thread may ask for stacks meanwhile
-        self._arenas: list[ArenaReader] = []
-        self._decode = msgspec.msgpack.Decoder(Reply).decode
-        self._encode = msgspec.msgpack.Encoder().encode
+        self._connections: list[tuple[int, int, ArenaReader]] = []
+        self._stopping = threading.RLock()  # any thread may ask for stacks meanwhile
         self._resources = contextlib.ExitStack()
         try:
-            with contextlib.ExitStack() as theirs:
-                self._start(plan, method, recipe, theirs)
+            with contextlib.ExitStack() as until_started:
+                store = _closed_by(until_started, memory_file("store"))
+                outputs = [
+                    self._start_one(rank, start_rank, arena, store, until_started)
+                    for rank in range(plan.world_size)
+                ]
+                # Its thread starts only now, after the last fork.
+                labels = map(plan.label, range(plan.world_size))
+                relay = Relay([[*map(os.dup, fds)] for fds in outputs], [*labels])
+                self._resources.callback(relay.close)
         except BaseException:
-            self.close()
+            self.stop()
             raise
 
-    def _start(self, plan: Plan, method: str, recipe: Any, theirs: contextlib.ExitStack) -> None:
-        def ours(resource: Any) -> Any:
-            self._resources.callback(resource.close)
-            return resource
+    def _start_one(
+        self, rank: int, start_rank: Start, arena: int, store: int, outputs: contextlib.ExitStack
+    ) -> list[int]:
+        """Gives the pipes of its output. Its own ends close at once, or a later fork has them."""
+        with contextlib.ExitStack() as theirs:
 
-        def until(stack: contextlib.ExitStack, fd: int) -> int:
-            stack.callback(os.close, fd)
-            return fd
+            def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> list[int]:
+                return [*map(_closed_by, (reader, writer), os.pipe())]
 
-        self._resources.callback(empty_pool)
-        self._arena = ours(Arena(memory_file("requests")))
-        store = until(theirs, memory_file("store"))
-        lanes = [[until(theirs, fd) for fd in _link.private_endpoint()] for _ in range(2)]
-        handles, pipes = [], []
-        for rank in range(plan.world_size):
-            listener, handle = _link.private_endpoint()
-            until(theirs, listener)
-            handles.append(until(self._resources, handle))
-            self._arenas.append(ours(ArenaReader(memory_file("replies"), 0)))
-            self._stack_files.append(ours(StackFile()))
-            readers, writers = zip(
-                *([until(theirs, fd) for fd in os.pipe()] for _ in STREAMS), strict=True
-            )
-            pipes.append(readers)
-            shared = self._arena.fd, self._arenas[rank].fd, store, self._stack_files[rank].fd
-            fds = _rank.Descriptors(listener, lanes[0][1], lanes[1][1], *shared, *writers)
-            main = _rank.Rank(rank, plan, log_levels(), recipe)
-            self._children.append(start(method, main, fds, preload=_rank.__name__))
-
-        # Threads only now, after the last fork.
-        ours(Relay([list(map(os.dup, readers)) for readers in pipes]))
-        context = zmq.Context()
-        self._resources.callback(context.destroy)
-        self._direct, self._replies = (_link.receiver(context, os.dup(lane[0])) for lane in lanes)
-        self._direct.rcvtimeo = _DIRECT_WAIT_MILLISECONDS
-        self._requests = [_link.sender(context, handle) for handle in handles]
-        self._woken, self._waker = map(ours, socket.socketpair())
-        self._waker.setblocking(False)
-        self._watched = {child.fileno(): rank for rank, child in enumerate(self._children)}
-        self._poller = zmq.Poller()
-        for source in (self._replies, self._woken.fileno(), *self._watched):
-            self._poller.register(source, zmq.POLLIN)
+            replies_arena = ArenaReader(memory_file("replies"))
+            self._stack_files.append(stack_file := StackFile())
+            self._resources.callback(stack_file.close)
+            commands, replies = pipe(theirs, self._resources), pipe(self._resources, theirs)
+            readers, writers = zip(*(pipe(outputs, theirs) for _ in STREAMS), strict=True)
+            shared = arena, replies_arena.fd, store, stack_file.fd
+            fds = _rank.Descriptors(commands[0], replies[1], *shared, *writers)
+            self._children.append(start_rank(rank, fds))
+        self._connections.append((replies[0], commands[1], replies_arena))
+        return list(readers)
 
     @property
     def pids(self) -> list[int | None]:
         return [child.pid for child in self._children]
 
-    def send(self, ranks: Sequence[int], request: Request, frames: Sequence[Any]) -> None:
-        request.body = _link.to_body(frames, self._arena, ranks)
-        message = self._encode(request)
-        send_to_all(lambda rank: _link.send(self._requests[rank], message), ranks)
+    def watch(self, watcher: Watcher) -> None:
+        for rank, child in enumerate(self._children):
+            watcher.lost_when(rank, child.fileno(), functools.partial(_has_ended, child))
+            watcher.connected(rank, *self._connections[rank])
 
-    def receive_direct(self, wait: bool = True) -> Answer | None:
-        return self._receive(self._direct, 0 if wait else zmq.DONTWAIT)
-
-    def _receive(self, lane: zmq.Socket[bytes], flags: int) -> Answer | None:
-        try:
-            reply = self._decode(_link.receive(lane, flags))
-            return reply, _link.from_body(reply.body, self._arenas[reply.rank])
-        except zmq.ZMQError:  # there is none, or a signal handler has closed the crew
-            return None
-
-    def poll(self, timeout: float) -> Iterator[Answer | Death]:
-        ready = dict(self._poller.poll(int(timeout * 1000) + 1))
-        if self._woken.fileno() in ready:
-            self._woken.recv(4096)
-        for _ in range(_REPLIES_PER_POLL if self._replies in ready else 0):
-            if (answer := self._receive(self._replies, zmq.DONTWAIT)) is None:
-                break
-            yield answer
-        for fd in ready.keys() & self._watched.keys():
-            rank = self._watched[fd]
-            child = self._children[rank]
-            child.poll()
-            if child.exitcode is None:
-                continue
-            self._poller.unregister(fd)
-            # What it said before it died comes first.
-            while self._replies.poll(5) and (answer := self._receive(self._replies, 0)):
-                yield answer
-                if answer[0].rank != rank:
-                    break
+    def explain(self, rank: int) -> Death:
+        child = self._children[rank]
+        child.wait(_EXIT_SECONDS, until=lambda: child.exitcode is not None)
+        if child.exitcode is None:
+            account = "has closed its connection, as it does by exec"
+        elif child.pid is None:
+            account = "never started: the interpreter that was to start it has ended"
+        else:
             account = describe_exit(child.exitcode)
-            if child.pid is None:
-                account = "never started: the interpreter that was to start it has ended"
-            crash = self._stack_files[rank].crash_report()
-            yield Death(rank, child.pid, child.exitcode, f"{account}\n{crash}".rstrip())
-
-    def wake(self) -> None:
-        with contextlib.suppress(OSError):  # awake already, or closed
-            self._waker.send(b".")
+        crash = self._stack_files[rank].crash_report()
+        return Death(rank, child.pid, child.exitcode, f"{account}\n{crash}".rstrip())
 
     def stacks(self, ranks: Sequence[int]) -> list[str]:
-        with self._closing:
+        with self._stopping:
             children, files = self._children, self._stack_files
             if not files:
                 return ["(no stack: the process is gone)"] * len(ranks)
@@ -150,14 +175,17 @@ class LocalCrew:
         pid = self._children[rank].pid
         return pid is not None and is_stopped(pid)
 
-    def close(self, patience: Patience = None) -> None:
-        with self._closing:
-            self._stack_files = []
+    def stop(self, seconds_left: Callable[[], float] | None = None) -> None:
+        # The wait is short, as a signal handler that closes may have interrupted the holder.
+        held = self._stopping.acquire(timeout=1)
+        self._stack_files, self._connections = [], []
+        if held:
+            self._stopping.release()
         with self._resources, contextlib.ExitStack() as ends:
             for child in self._children:
                 ends.callback(child.close)
-            if patience is not None:
-                self._wait_for_exits(patience)
+            if seconds_left is not None:
+                self._wait_for_exits(seconds_left)
                 for child in self._children:
                     child.signal(signal.SIGTERM)
                 deadline = time.monotonic() + _TERM_SECONDS
@@ -169,3 +197,13 @@ class LocalCrew:
         for child in self._children:
             while (left := seconds_left()) > 0 and not child.wait(min(left, 0.1)):
                 pass
+
+
+def _closed_by(stack: contextlib.ExitStack, fd: int) -> int:
+    stack.callback(os.close, fd)
+    return fd
+
+
+def _has_ended(child: Child) -> bool:
+    child.poll()
+    return child.exitcode is not None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import types
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from ..tensors._devices import accelerator_type
+from ..tensors import _accelerator_type as accelerator_type
 
 
 class Modes(NamedTuple):
@@ -41,3 +42,25 @@ class Modes(NamedTuple):
         for kind, (enabled, dtype) in self.autocast.items():
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
+
+
+async def with_own_modes(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run a task that may wait inside `with torch.no_grad()`, unseen by the other tasks."""
+    await _switching_modes(function())
+
+
+@types.coroutine
+def _switching_modes(coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+    modes, thrown = Modes.current(), None
+    while True:
+        with modes.applied():
+            try:
+                awaited = coroutine.send(None) if thrown is None else coroutine.throw(thrown)
+            except StopIteration:
+                return
+            modes = Modes.current()
+        try:
+            thrown = None
+            yield awaited
+        except BaseException as error:
+            thrown = error

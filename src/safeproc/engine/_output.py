@@ -7,6 +7,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import select
 import sys
 import threading
@@ -17,6 +18,7 @@ STREAMS = ("stdout", "stderr", "log")
 
 _PARTIAL_LINE_SECONDS = 0.2
 _LONGEST_LINE = 1 << 16
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 def log_levels() -> dict[str, int]:
@@ -37,6 +39,7 @@ class _Forwarder(logging.Handler):
         try:
             self.format(record)  # fills in `message` and `exc_text`
             fields = {k: v for k, v in vars(record).items() if type(v) in (str, int, float, bool)}
+            fields.pop("msg", None)  # `message` has it
             self._pipe.write(json.dumps(fields).encode() + b"\n")  # it allows surrogates
             self._pipe.flush()
         except Exception:
@@ -59,35 +62,45 @@ def redirect_output(pipes: Sequence[int], levels: dict[str, int]) -> None:
 
 
 class _Source:
-    def __init__(self, rank: int, stream: str) -> None:
-        self.rank, self.stream = rank, stream
+    def __init__(self, rank: int, label: str, stream: str) -> None:
+        self.rank, self.prefix, self.stream = rank, f"[{label}] ", stream
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.partial = ""
+        self.partial: list[str] = []  # pieces, since joining at each read would be quadratic
+        self.partial_size = 0
         self.mid_line = False
 
     def feed(self, data: bytes) -> None:
         """With no data, pass on an unfinished line too, such as a progress bar."""
-        text = self.partial + self.decoder.decode(data)
+        text = self.decoder.decode(data)
         cut = max(text.rfind("\n"), text.rfind("\r")) + 1
-        if self.stream != "log" and (not data or len(text) > _LONGEST_LINE):
+        if self.stream != "log" and (not data or self.partial_size + len(text) > _LONGEST_LINE):
             cut = len(text)
-        self.partial = text[cut:]
+        elif not cut:
+            self.partial += filter(None, [text])
+            self.partial_size += len(text)
+            return
+        whole, rest = "".join([*self.partial, text[:cut]]), text[cut:]
+        self.partial, self.partial_size = [rest] if rest else [], len(rest)
         with contextlib.suppress(Exception):  # a closed stream must not block the rank
-            if cut:
-                (self._log if self.stream == "log" else self._print)(text[:cut])
+            if whole:
+                (self._log if self.stream == "log" else self._print)(whole)
 
     def _print(self, text: str) -> None:
-        prefix = f"[rank {self.rank}] "
-        marked = "".join(prefix + line for line in text.splitlines(keepends=True))
+        marked = []
+        for line in _LINE.findall(text):
+            # A progress bar begins with a carriage return, which is no line of its own.
+            if not self.mid_line and line != "\r":
+                marked.append(self.prefix)
+            marked.append(line)
+            self.mid_line = line[-1] not in "\r\n"
         stream = getattr(sys, self.stream)
-        stream.write(marked.removeprefix(prefix) if self.mid_line else marked)
+        stream.write("".join(marked))
         stream.flush()
-        self.mid_line = text[-1] not in "\r\n"
 
     def _log(self, text: str) -> None:
         for line in text.split("\n")[:-1]:
             fields = json.loads(line)
-            message = f"[rank {self.rank}] {fields.pop('message')}"
+            message = self.prefix + fields.pop("message")
             record = logging.makeLogRecord(fields | {"msg": message, "rank": self.rank})
             logging.getLogger(record.name).handle(record)
 
@@ -95,9 +108,9 @@ class _Source:
 class Relay:
     """In the owner. It has a thread of its own, since writing to a terminal can block."""
 
-    def __init__(self, pipes: Sequence[Sequence[int]]) -> None:
+    def __init__(self, pipes: Sequence[Sequence[int]], labels: Sequence[str]) -> None:
         self._sources = {
-            fd: _Source(rank, stream)
+            fd: _Source(rank, labels[rank], stream)
             for rank, fds in enumerate(pipes)
             for fd, stream in zip(fds, STREAMS, strict=True)
         }

@@ -1,87 +1,57 @@
-"""What an owner and its ranks say to each other, and what a runtime must provide."""
+"""What an owner and its ranks say to each other."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
-
 import msgspec
 
-from ..errors import WorkerDiedError
 from ..shm import Segment
 
-# What a request asks. Every request gets one reply, and a rank answers in order.
-BUILD, CALL, OPEN, NEXT, DROP, PING, CLOSE, RUN = range(8)
-# What a reply holds.
-VALUE, FAILURE, EXHAUSTED = range(3)
+# What a command asks of a rank.
+BUILD = 0  # make the engine
+CALL = 1  # run a method
+RUN = 2  # run one of safeproc's own functions
+OPEN = 3  # begin a stream, which may produce `count` items
+CREDIT = 4  # the stream may now have produced `count` items in all
+CANCEL = 5  # nobody waits for this call any more
+PAUSE = 6  # run no step with the other ranks, since one of them has a call of its own
+RESUME = 7
+CLOSE = 8
+
+# A rank ends its part of each call with exactly one of these replies.
+VALUE = 0
+FAILURE = 1
+SECONDARY = 2  # a failure that is often only the effect of another rank's
+DROPPED = 3  # the call was cancelled, or has failed on another rank
+# These may come before it.
+ITEM = 4
+TAKEN = 5  # the arguments have been read, so their memory is free
+DEFERRED = 6  # the rank goes on to its next command, and answers this one later
+CLEANING = 7  # all calls are done, and the engine's own clean-up begins
+# This belongs to no call. Its id is the number of steps that the rank has run.
+STEPS = 8
+
+INLINE_LIMIT = 32 << 10  # a larger body travels beside its message
+ALL_RANKS = -1
+
+# One frame, several small ones, or their place in shared memory.
+Body = bytes | list[bytearray] | Segment
 
 
-class Request(msgspec.Struct, array_like=True):
+class Command(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     id: int
     action: int
-    subject: str | int  # a method's name, or the id of the request that opened a stream
-    direct: bool  # the caller's own thread reads the reply
-    body: bytes | list[bytearray] | Segment = b""
+    shared: bool  # all ranks get it
+    body: Body = b""
+    method: str = ""
+    reply: int = ALL_RANKS  # the rank whose values travel
+    count: int = 0
+    large: bool = False  # the owner wants to hear TAKEN
+    attached: list[int] | None = None  # the sizes of frames that follow, in place of `body`
 
 
-class Reply(msgspec.Struct, array_like=True):
+class Reply(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     id: int
-    rank: int
     status: int
-    body: bytes | list[bytearray] | Segment = b""
-
-
-Answer = tuple[Reply, Sequence[Any]]  # with its frames
-Patience = Callable[[], float] | None  # gives the seconds left, which a later close may cut short
-
-
-@dataclasses.dataclass
-class Death:
-    rank: int
-    pid: int | None
-    exitcode: int | None
-    account: str
-
-    def error(self) -> WorkerDiedError:
-        text = f"rank {self.rank} (pid {self.pid}) {self.account}"
-        return WorkerDiedError(text, self.rank, self.pid, self.exitcode)
-
-
-@dataclasses.dataclass
-class Plan:
-    """The checked arguments of `launch`."""
-
-    name: str
-    world_size: int
-    seed: int | None
-    devices: list[Any]
-    threads: int | None
-    start_timeout: float
-    max_restarts: int
-
-
-class Crew(Protocol):
-    """One generation of ranks, in some runtime. Making one does not wait for them."""
-
-    @property
-    def pids(self) -> list[int | None]: ...
-
-    def send(self, ranks: Sequence[int], request: Request, frames: Sequence[Any]) -> None:
-        """Never blocks on a rank. The frames may change afterwards. One thread at a time."""
-
-    def receive_direct(self, wait: bool = True) -> Answer | None:
-        """A reply to a direct request, or None after a moment. One thread at a time."""
-
-    def poll(self, timeout: float) -> Iterable[Answer | Death]:
-        """The other replies, and deaths. For the supervisor's thread."""
-
-    def wake(self) -> None:
-        """Make `poll` return."""
-
-    def stacks(self, ranks: Sequence[int]) -> list[str]: ...
-
-    def is_stopped(self, rank: int) -> bool: ...
-
-    def close(self, patience: Patience = None) -> None:
-        """Let the ranks leave while `patience` lasts, then end them and release everything."""
+    body: Body = b""  # a value, an item, or a failure's exception
+    text: str = ""  # a failure's summary and traceback
+    attached: list[int] | None = None

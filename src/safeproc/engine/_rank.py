@@ -3,33 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-import multiprocessing
 import os
 import signal
-import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import torch
-import zmq
+import torch.distributed as dist
 
 from .. import worker
-from ..process._stacks import write_stacks_to
-from ..process._system import set_title
+from .._private_cpython import forget_multiprocessing_parent, join_threads
+from ..process import set_title, update_environment, write_stacks_to
 from ..shm import Arena, ArenaReader
-from . import _link
+from ._link import Link
 from ._modes import Modes
 from ._output import redirect_output
-from ._protocol import CLOSE, Plan, Reply, Request
+from ._plan import Plan, Recipe
 from ._server import Server
-
-_LAST_REPLY_MILLISECONDS = 1000
+from ._setup import Peers, pin_cpus
 
 
 class Descriptors(NamedTuple):
-    requests: int
-    direct_replies: int
-    other_replies: int
+    commands: int
+    replies: int
     owner_arena: int
     own_arena: int
     store: int
@@ -44,31 +39,47 @@ class Rank:
     rank: int
     plan: Plan
     log_levels: dict[str, int]
-    recipe: Any
+    recipe: Recipe | None
 
     def __call__(self, passed: list[int]) -> None:
-        fds = Descriptors(*passed)
+        fds, plan = Descriptors(*passed), self.plan
         _shed_inheritance()
         write_stacks_to(fds.stacks)
         redirect_output(fds[-3:], self.log_levels)
-        set_title(f"safeproc-rank{self.rank} {self.plan.name}")
-        server = Server(lambda: self._bootstrap(fds.store), self.recipe)
+        set_title(f"safeproc-rank{self.rank} {plan.name}")
+        update_environment(plan.env[self.rank])
+        incoming, outgoing = ArenaReader(fds.owner_arena), Arena(fds.own_arena)
+        link = Link(plan.name, self.rank, fds.commands, fds.replies, incoming, outgoing)
+        server = Server(link, plan, lambda: self._bootstrap(fds.store), self.recipe)
         self.recipe = None
         with Modes.initial().applied():  # not those of the code that forked
-            _serve(self.rank, server, fds)
-        threading._shutdown()  # type: ignore[attr-defined]  # waits for threads, as an exit does
+            server.run()
+        outgoing.close()
+        join_threads()
 
-    def _bootstrap(self, store: int) -> None:
-        plan, size = self.plan, self.plan.world_size
-        device = plan.devices[self.rank]
-        me = worker._become(self.rank, size, self.rank, device, plan.seed, plan.threads or 1)
-        worker._publish(me, size)
-        if size > 1:
+    def _bootstrap(self, store_fd: int) -> Peers:
+        plan, rank, size = self.plan, self.rank, self.plan.world_size
+        pinned = pin_cpus(plan, rank, rank, size)
+        threads = worker._threads(plan.threads, 1 if pinned else size)
+        device, index = plan.devices[rank], rank
+        if plan.hides_devices:  # only the rank can tell which ones it sees
+            index, count = (0, 1) if torch.accelerator.device_count() == 1 else (rank, size)
+            device = worker._pick_device(device, index, count)
+        me = worker._become(rank, size, rank, device, plan.seed, threads)
+        worker._publish(dataclasses.replace(me, local_rank=index), size)
+        update_environment(plan.env[rank])  # the user's values come before torchrun's
+        if size == 1 and not plan.process_group:
+            return Peers(rank, size, size)
+        store = dist.FileStore(f"/proc/self/fd/{store_fd}", -1)  # type: ignore[attr-defined]
+        if plan.process_group:
             # NCCL refuses two ranks on one GPU, and all ranks need the same backend.
-            one_each = len({d for d in plan.devices if d.type == "cuda"}) == size
-            meeting_place = torch._C._distributed_c10d.FileStore(f"/proc/self/fd/{store}", -1)
+            if plan.hides_devices:
+                own_gpus = worker._exchange_places(store, rank, size, "local", device)[1]
+            else:
+                own_gpus = len({d for d in plan.devices if d.type == "cuda"}) == size
             with worker._gloo_on("lo"):
-                worker._join_group(me, None if one_each else "gloo", store=meeting_place)
+                worker._join_group(me, None if own_gpus else "gloo", store=store)
+        return Peers(rank, size, size, store if size > 1 else None, "lo")
 
 
 def _shed_inheritance() -> None:
@@ -77,27 +88,4 @@ def _shed_inheritance() -> None:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    process: Any = multiprocessing.process
-    process.current_process()._config.pop("daemon", None)  # which would forbid children
-    process._children = set()
-
-
-def _serve(rank: int, server: Server, fds: Descriptors) -> None:
-    context = zmq.Context()
-    requests = _link.receiver(context, fds.requests)
-    lanes = [_link.sender(context, fd) for fd in (fds.other_replies, fds.direct_replies)]
-    incoming, outgoing = ArenaReader(fds.owner_arena, rank), Arena(fds.own_arena)
-    decode, encode = msgspec.msgpack.Decoder(Request).decode, msgspec.msgpack.Encoder().encode
-    action = None
-    while action != CLOSE:
-        request = decode(_link.receive(requests))
-        if not server.is_new(request.id):
-            continue
-        action = request.action
-        frames = _link.from_body(request.body, incoming)
-        status, frames = server.handle(request.id, action, request.subject, frames)
-        reply = encode(Reply(request.id, rank, status, _link.to_body(frames, outgoing, (0,))))
-        _link.send(lanes[request.direct], reply)
-        del frames  # an idle rank must not hold on to its last result
-    outgoing.close()
-    context.destroy(linger=_LAST_REPLY_MILLISECONDS)
+    forget_multiprocessing_parent()

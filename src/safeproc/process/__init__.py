@@ -1,1 +1,80 @@
-"""Internal: the fork guard, the ways to start a child, its lifeline and its stacks."""
+"""Internal: the fork guard, the ways to start a child, its lifeline and its stacks.
+
+Importing this loads no torch.
+"""
+
+from ._by_value import ByValuePickler
+from ._child import Child, describe_exit
+from ._context import get_context
+from ._cpus import cpu_share, pin_to
+from ._environment import read_at_start, update_environment
+from ._guard import fork_guard, install_fork_guard, is_pinned
+from ._hazards import Hazard, fork_hazards
+from ._keeper import birth_time, is_stopped
+from ._lifeline import tie_forks_to_this_process
+from ._openmp import can_release, loaded_pools, openmp_runtimes
+from ._seeding import (
+    accelerator_module,
+    checked_seed,
+    seed_accelerators,
+    seed_generator,
+    seed_globals,
+)
+from ._stacks import StackFile, write_stacks_to
+from ._start import checked_method, choose_method, start
+from ._system import (
+    TRIMMER_THREAD,
+    Descriptor,
+    cpu_quota,
+    libc,
+    memory_file,
+    require_linux,
+    reserve_standard_streams,
+    set_title,
+    usable_cpus,
+    usable_memory,
+)
+from ._template import template_for
+
+__all__ = [
+    "TRIMMER_THREAD",
+    "ByValuePickler",
+    "Child",
+    "Descriptor",
+    "Hazard",
+    "StackFile",
+    "accelerator_module",
+    "birth_time",
+    "can_release",
+    "checked_method",
+    "checked_seed",
+    "choose_method",
+    "cpu_quota",
+    "cpu_share",
+    "describe_exit",
+    "fork_guard",
+    "fork_hazards",
+    "get_context",
+    "install_fork_guard",
+    "is_pinned",
+    "is_stopped",
+    "libc",
+    "loaded_pools",
+    "memory_file",
+    "openmp_runtimes",
+    "pin_to",
+    "read_at_start",
+    "require_linux",
+    "reserve_standard_streams",
+    "seed_accelerators",
+    "seed_generator",
+    "seed_globals",
+    "set_title",
+    "start",
+    "template_for",
+    "tie_forks_to_this_process",
+    "update_environment",
+    "usable_cpus",
+    "usable_memory",
+    "write_stacks_to",
+]

@@ -6,6 +6,7 @@ Stored frames name this module, its functions and their arguments: never move or
 from __future__ import annotations
 
 import functools
+import importlib
 import marshal
 import pickle
 import sys
@@ -13,6 +14,8 @@ import types
 from typing import Any
 
 import cloudpickle
+
+from .._private_cpython import CachedFunction
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
@@ -34,7 +37,11 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is types.CodeType:
             # cloudpickle blanks the file's name, which remote tracebacks and stacks need.
             return _code, (sys.implementation.cache_tag, marshal.dumps(obj))
-        if type(obj) is functools._lru_cache_wrapper and obj.__module__ == "__main__":
+        if type(obj) is CachedFunction and obj.__module__ == "__main__":
             # It would go by a name that the receiver lacks.
             return _cached, (obj.__wrapped__, obj.cache_parameters())
+        is_subclass = type(obj) is not types.ModuleType and isinstance(obj, types.ModuleType)
+        if is_subclass and sys.modules.get(obj.__name__) is obj:
+            # cloudpickle knows no subclass of modules, such as that of torch.backends.
+            return importlib.import_module, (obj.__name__,)
         return super().reducer_override(obj)

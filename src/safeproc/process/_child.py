@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import select
@@ -15,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from .._private_cpython import run_exit_hooks
 from ._system import reserve_standard_streams
 
 _KILL_WAIT_SECONDS = 10.0
@@ -112,7 +112,7 @@ def run_and_exit(main: Callable[[], int | None]) -> NoReturn:
                 print(stop.code, file=sys.stderr)
         except BaseException:
             traceback.print_exc()
-        atexit._run_exitfuncs()
+        run_exit_hooks()
     finally:
         flush_output()
         os._exit(code & 0xFF)

@@ -6,15 +6,16 @@ import dataclasses
 import functools
 import os
 import signal
-from multiprocessing import context, process, resource_tracker, util
+from multiprocessing import context, process, util
 from typing import TYPE_CHECKING, Any
 
+from .. import _private_cpython as cpython
 from ..errors import WorkerDiedError
 from ._main_module import dump_with_main, load_with_main
 from ._start import METHODS, checked_method, choose_method, start
 
 if TYPE_CHECKING:
-    from ._template import Main
+    from ._helper import Main
 
 _received_fds: list[int] = []
 
@@ -36,7 +37,7 @@ class _Popen:
         self._fds: list[int] = []
         method = choose_method(owner._method)
         main = functools.partial(_run, owner) if method == "fork" else self._pickled(owner)
-        self._child = child = start(method, main, self._fds, preload="torch")
+        self._child = child = start(method, main, self._fds, module="torch")
         self.close = util.Finalize(self, child.close)
         self.sentinel = child.fileno()
         try:
@@ -55,7 +56,7 @@ class _Popen:
         finally:
             context.set_spawning_popen(None)
         # A tracker of the child's own would unlink the shared memory that it attaches to.
-        tracker = _tracker()._fd
+        tracker = cpython.resource_tracker_fd()
         index = None if tracker is None else self.duplicate_for_child(tracker)
         return functools.partial(_load_and_run, pickles, index)
 
@@ -85,26 +86,18 @@ class _Popen:
         self._child.signal(signal.SIGKILL)
 
 
-def _tracker() -> Any:
-    return resource_tracker._resource_tracker
-
-
 def _load_and_run(pickles: tuple[bytes, bytes], tracker: int | None, fds: list[int]) -> int:
     _received_fds[:] = fds
     if tracker is not None:
-        _tracker()._fd = fds[tracker]
-    current: Any = process.current_process()
-    current._inheriting = True  # managers' proxies look at this
-    try:
+        cpython.use_resource_tracker(fds[tracker])
+    with cpython.inheriting():
         loaded = load_with_main(*pickles)
-    finally:
-        del current._inheriting
     return _run(loaded, fds)
 
 
 def _run(child: Any, fds: list[int]) -> int:
     never_ready, _ = os.pipe()  # the child does not live to see its parent's end
-    return int(child._bootstrap(parent_sentinel=never_ready))
+    return cpython.run_process(child, never_ready)
 
 
 class _Process(process.BaseProcess):

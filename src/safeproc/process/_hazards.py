@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from .._private_torch import is_in_bad_fork
 from . import _openmp
 from ._system import TRIMMER_THREAD
 
@@ -53,7 +54,7 @@ def tokenizers_would_hang() -> bool:
 def _accelerator_hazards() -> Iterator[Hazard]:
     for name in ("cuda", "xpu", "mtia", "npu"):
         module = getattr(sys.modules.get("torch"), name, None)
-        if getattr(module, "_is_in_bad_fork", bool)():
+        if is_in_bad_fork(module):
             detail = f"this process was forked after {name} had started"
         elif getattr(module, "is_initialized", bool)():
             detail = f"torch has initialised {name}, which a fork cannot use"

@@ -14,9 +14,9 @@ import sys
 import types
 import warnings
 from collections.abc import Mapping
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
+from .._private_cpython import CachedFunction, multiprocessing_reducers
 from ._by_value import ByValuePickler
 
 
@@ -51,13 +51,13 @@ def _dumps(obj: Any, reducers: Mapping[type, Any], named: set[int]) -> bytes:
 
 def dump_with_main(obj: Any, passed_fds: list[int]) -> tuple[bytes, bytes]:
     """Pickle `__main__`'s definitions and `obj`. Their reducers add to `passed_fds`."""
-    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    reducers = multiprocessing_reducers()
     # torch's would move a global tensor into shared memory; a fork gives the child its own.
     copying = {kind: f for kind, f in reducers.items() if not kind.__module__.startswith("torch")}
     definitions: dict[str, Any] = {
         name: value
         for name, value in list(_main_globals().items())
-        if isinstance(value, type | types.FunctionType | functools._lru_cache_wrapper)
+        if isinstance(value, type | types.FunctionType | CachedFunction)
         if value.__module__ == "__main__" and value.__qualname__ == name
     }
     carried = None

@@ -13,6 +13,8 @@ import struct
 import sys
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
+from .._private_torch import is_in_bad_fork
+
 if TYPE_CHECKING:
     import torch
 
@@ -97,7 +99,7 @@ def accelerator_module() -> Any:
     torch = sys.modules["torch"]
     device = torch.accelerator.current_accelerator()
     module = device and getattr(torch, device.type, None)
-    return None if getattr(module, "_is_in_bad_fork", bool)() else module
+    return None if is_in_bad_fork(module) else module
 
 
 def _expand(entropy: bytes, purpose: bytes, size: int) -> bytes:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import signal
-import sys
 from collections.abc import Sequence
 
+from .._private_cpython import forget_exit_hooks
 from ..errors import UnsafeForkError
 from ._child import Child, control_pair, flush_output, run_and_exit
+from ._environment import Changes
 from ._guard import fork_guard
 from ._hazards import fork_hazards
+from ._helper import Main
 from ._keeper import birth_time, fork_kept
 from ._system import require_linux
-from ._template import Main, start_from_template, start_spawned
+from ._template import Template, plain_template, start_spawned
 
 METHODS = ("auto", "fork", "template", "spawn")
 
@@ -41,14 +42,22 @@ def choose_method(method: str) -> str:
     return method
 
 
-def start(method: str, main: Main, fds: Sequence[int], *, preload: str) -> Child:
+def start(
+    method: str,
+    main: Main,
+    fds: Sequence[int],
+    *,
+    module: str,
+    env: Changes | None = None,
+    template: Template = plain_template,
+) -> Child:
     """Run `main(fds)` in a new process that cannot outlive this one.
 
-    Unless the method is "fork", `main` is pickled, and the module `preload` is imported first.
+    Unless the method is "fork", `main` is pickled, and `module` is imported first, under `env`.
     """
     if method == "fork":
         return _start_forked(main, fds)
-    return (start_spawned if method == "spawn" else start_from_template)(main, fds, preload)
+    return (start_spawned if method == "spawn" else template.start)(main, fds, module, env or {})
 
 
 def _start_forked(main: Main, fds: Sequence[int]) -> Child:
@@ -57,9 +66,7 @@ def _start_forked(main: Main, fds: Sequence[int]) -> Child:
     guard = fork_guard()
 
     def become_child() -> int | None:
-        atexit._clear()  # those are the owner's to run
-        if util := sys.modules.get("multiprocessing.util"):
-            atexit.register(util._exit_function)  # the child's own queues must be flushed
+        forget_exit_hooks()
         ours.close()
         guard.__exit__(None, None, None)
         signal.set_wakeup_fd(-1)  # or our signals would wake the owner's event loop

@@ -8,12 +8,21 @@ import functools
 import math
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import SafeprocError
 
 TRIMMER_THREAD = "safeproc-pool"  # no hazard to a fork, which uses none of its locks
+
+
+class Descriptor:
+    """Closes with its last reference, so that no thread can use its number after a close."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
 
 
 def require_linux(what: str) -> None:

@@ -1,64 +1,31 @@
-"""Children of a clean interpreter. A template serves many requests; a spawn serves one."""
+"""The owner's side of templates and spawns: it starts those interpreters, and asks for children."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import dataclasses
 import functools
-import gc
-import importlib
 import os
 import pickle
 import select
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
-import time
-import types
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+import weakref
+from collections.abc import Sequence
 
-from ._child import Child, control_pair, run_and_exit
-from ._keeper import birth_time, fork_kept
-from ._lifeline import die_with_writer
-from ._seeding import child_entropy, seed_globals
-from ._system import memory_file, set_title
-
-Main = Callable[[list[int]], "int | None"]
-
-_MAX_DESCRIPTORS = 253  # the kernel's limit for one message
-_REQUESTS, _LIFELINE = 3, 4  # the helper's descriptors
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from safeproc.process._template import serve; serve(sys.argv[1])"
-)
-# Libraries read these as they load, so a template that saw other values is of no use.
-_READ_AT_IMPORT = (
-    *("LD_", "PYTHON", "MALLOC_", "GLIBC_", "TORCH", "PYTORCH", "ATEN_", "NPY_"),
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_"),
-)
-
-
-@dataclasses.dataclass
-class _Request:
-    main: bytes
-    preload: str
-    owner: int
-    owner_birth: int | None
-    environ: dict[str, str]
-    path: list[str]
-    argv: list[str]
-    entropy: bytes
+from ._child import Child, control_pair
+from ._environment import Changes, environment_with, read_at_start
+from ._helper import LIFELINE, MAX_DESCRIPTORS, REQUESTS, Main, Request, command_line
+from ._keeper import birth_time
+from ._seeding import child_entropy
+from ._system import memory_file
 
 
 class _Helper:
-    """The owner's end of a fresh interpreter that runs `serve`."""
+    """A fresh interpreter that runs `_helper.serve`."""
 
-    def __init__(self, role: str) -> None:
+    def __init__(self, role: str, env: Changes) -> None:
         import fcntl
 
         self.conditions = _conditions()
@@ -66,15 +33,14 @@ class _Helper:
         lifeline, self._lifeline = os.pipe()
         # Moved up first, so that placing one cannot overwrite the other.
         passed = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in (theirs, lifeline)]
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
             self.pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, *flags, "-c", _BOOT, role, *map(str, sys.path)],
-                os.environ,
+                command_line(role),
+                environment_with(env),
                 file_actions=[
-                    (os.POSIX_SPAWN_DUP2, passed[0], _REQUESTS),
-                    (os.POSIX_SPAWN_DUP2, passed[1], _LIFELINE),
+                    (os.POSIX_SPAWN_DUP2, passed[0], REQUESTS),
+                    (os.POSIX_SPAWN_DUP2, passed[1], LIFELINE),
                 ],
                 setsigmask=signal.valid_signals(),
             )
@@ -85,13 +51,17 @@ class _Helper:
             for fd in (*passed, lifeline, theirs.detach()):
                 os.close(fd)
 
-    def request(self, main: Main, fds: Sequence[int], preload: str) -> socket.socket:
-        request = _Request(
+    def request(
+        self, main: Main, fds: Sequence[int], module: str, preload: tuple[str, ...], env: Changes
+    ) -> socket.socket:
+        request = Request(
             pickle.dumps(main),
+            module,
             preload,
             os.getpid(),
             birth_time(os.getpid()),
-            dict(os.environ),
+            environment_with(env),
+            env,
             sys.path,
             sys.argv,
             child_entropy(),
@@ -100,11 +70,11 @@ class _Helper:
         with theirs, open(memory_file("request"), "wb") as file, contextlib.ExitStack() as undo:
             undo.callback(ours.close)
             pickle.dump(request, file)
-            file.seek(0)
+            file.flush()
             directory = os.open(".", os.O_PATH)
             try:
                 passed = [file.fileno(), theirs.fileno(), directory, 0, 1, 2, *fds]
-                if len(passed) > _MAX_DESCRIPTORS:
+                if len(passed) > MAX_DESCRIPTORS:
                     raise ValueError(f"{len(fds)} descriptors are too many to pass to a child")
                 socket.send_fds(self.requests, [b"go"], passed)
             finally:
@@ -131,19 +101,16 @@ class _Helper:
 
 
 def _conditions() -> object:
-    variables = {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_IMPORT)}
+    """A template that began under other ones is of no use."""
+    variables = {name: value for name, value in os.environ.items() if read_at_start(name)}
     network = os.readlink("/proc/self/ns/net")
     return variables, os.sched_getaffinity(0), os.geteuid(), os.getegid(), network
 
 
-_template: _Helper | None = None
-_template_lock = threading.Lock()
-
-
-def start_spawned(main: Main, fds: Sequence[int], preload: str) -> Child:
-    helper = _Helper("spawn")
+def start_spawned(main: Main, fds: Sequence[int], module: str, env: Changes) -> Child:
+    helper = _Helper("spawn", env)
     try:
-        child = Child(helper.request(main, fds, preload), keeper=helper.pid)
+        child = Child(helper.request(main, fds, module, (), env), keeper=helper.pid)
     except BaseException:
         helper.stop()
         raise
@@ -151,90 +118,65 @@ def start_spawned(main: Main, fds: Sequence[int], preload: str) -> Child:
     return child
 
 
-def start_from_template(main: Main, fds: Sequence[int], preload: str) -> Child:
-    global _template
-    with _template_lock:
-        if _template is not None and not _template.is_usable():
-            stop_template()
-        if _template is None:
-            _register_hooks()
-            _template = _Helper("template")
-        return Child(_template.request(main, fds, preload), keeper=None)
+class Template:
+    """Its process starts with the first child, and ends with the last reference to this."""
+
+    def __init__(self, preload: tuple[str, ...], env: Changes) -> None:
+        self.key = preload, dict(env), list(sys.path)
+        self._preload, self._env = preload, env
+        self._running: list[_Helper] = []  # at most one
+        self._lock = threading.Lock()
+        weakref.finalize(self, _stop_all, self._running)
+        _templates.add(self)
+
+    def start(self, main: Main, fds: Sequence[int], module: str, env: Changes) -> Child:
+        with self._lock:
+            if not self.is_warm():
+                self.stop()
+                _register_fork_hook()
+                self._running.append(_Helper("template", self._env))
+            control = self._running[0].request(main, fds, module, self._preload, env)
+        return Child(control, keeper=None)
+
+    def is_warm(self) -> bool:
+        return any(helper.is_usable() for helper in self._running)
+
+    def stop(self) -> None:
+        _stop_all(self._running)
+
+    def forget(self) -> None:
+        """In a fork, whose parent the process belongs to."""
+        self._lock = threading.Lock()
+        while self._running:
+            self._running.pop().disconnect()
 
 
-def stop_template() -> None:
-    global _template
-    template, _template = _template, None
-    if template is not None:
-        template.stop()
+def _stop_all(helpers: list[_Helper]) -> None:
+    while helpers:
+        helpers.pop().stop()
+
+
+_templates: weakref.WeakSet[Template] = weakref.WeakSet()
+plain_template = Template((), {})
+_latest = plain_template  # stays warm for the next launch like it
+
+
+def template_for(preload: tuple[str, ...], env: Changes) -> Template:
+    """A user's modules and variables get a template of their own, and so affect no other child."""
+    global _latest
+    if not preload and not env:
+        return plain_template
+    template = _latest
+    if template.key != (preload, env, sys.path):
+        _latest = template = Template(preload, env)
+    return template
 
 
 @functools.cache
-def _register_hooks() -> None:
-    atexit.register(stop_template)
-    os.register_at_fork(after_in_child=_forget_template)
+def _register_fork_hook() -> None:
+    os.register_at_fork(after_in_child=_forget_templates)
 
 
-def _forget_template() -> None:
-    global _template, _template_lock
-    if _template is not None:
-        _template.disconnect()
-    _template, _template_lock = None, threading.Lock()
-
-
-def serve(role: str) -> NoReturn:
-    """The helper's main. It starts with all signals blocked, and keeps them so."""
-    os.closerange(_LIFELINE + 1, os.sysconf("SC_OPEN_MAX"))
-    requests = socket.socket(fileno=_REQUESTS)
-    if role == "template":
-        die_with_writer(_LIFELINE)
-        set_title("safeproc-template")
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
-    while True:
-        message, fds, _, _ = socket.recv_fds(requests, 16, _MAX_DESCRIPTORS)
-        if not message:
-            os._exit(0)
-        with open(fds.pop(0), "rb") as file:
-            request: _Request = pickle.load(file)
-        if role == "template":
-            _preload(request.preload)
-        abandoned = select.poll()
-        abandoned.register(fds[0], select.POLLIN)
-        if role == "spawn" or (not abandoned.poll(0) and os.fork() == 0):
-            requests.close()
-            os.close(_LIFELINE)
-            run_and_exit(functools.partial(_become_child, request, *fds))
-        for fd in fds:
-            os.close(fd)
-
-
-def _preload(module: str) -> None:
-    if module not in sys.modules:
-        with contextlib.suppress(Exception):  # the child meets it again, and can report it
-            importlib.import_module(module)
-        gc.freeze()  # or each child's first collection would copy every page
-
-
-def _become_child(request: _Request, control: int, directory: int, *passed: int) -> int | None:
-    fork_kept(control, request.owner, request.owner_birth)
-    fds = list(passed)
-    for fd in fds:
-        os.set_inheritable(fd, False)
-    for standard in range(3):
-        os.dup2(fds[0], standard)
-        os.close(fds.pop(0))
-    os.fchdir(directory)
-    os.close(directory)
-    os.environ.clear()
-    os.environ.update(request.environ)
-    time.tzset()
-    tempfile.tempdir = None
-    sys.path[:], sys.argv[:] = request.path, request.argv
-    importlib.invalidate_caches()
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    set_title("safeproc-child")
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    importlib.import_module(request.preload)
-    seed_globals(request.entropy)
-    main: Main = pickle.loads(request.main)
-    return main(fds)
+def _forget_templates() -> None:
+    for template in _templates:
+        template.forget()

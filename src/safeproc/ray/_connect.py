@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..errors import DeadlineError, RemoteError, WorkerDiedError
-from . import _meeting
+from . import _rendezvous
 from ._extra import import_ray
-from ._meeting import LONGEST_SECONDS, Meeting, Node
 from ._payloads import agree_with_rays_pickler
+from ._private_ray import CALL_METHOD
+from ._rendezvous import LONGEST_SECONDS, Node, Rendezvous
 from ._resources import bootstrap_actor
 
 _default_groups: weakref.WeakSet[Any] = weakref.WeakSet()  # made here, so they may be replaced
@@ -46,8 +47,8 @@ def connect(
     Inside them it is `safeproc.ray.group(name)`. Engine handles may stand among the actors, each
     for its ranks. Connecting again replaces the group.
     """
-    from ..broadcast._call import seconds_of
-    from ..process._seeding import checked_seed
+    from ..broadcast import _seconds_of as seconds_of
+    from ..process import checked_seed
 
     members = list(_members(actors))
     if not members:
@@ -63,17 +64,17 @@ def connect(
     deadline = time.monotonic() + seconds
 
     # Nobody waits for anybody until all have shown that they are there.
-    callers_node = _meeting.this_node()
+    callers_node = _rendezvous.this_node()
     for _ in range(2):  # one that came early may have died while the last was awaited
         arrivals = _run_everywhere(members, deadline, _arrive, name, callers_node)
     nodes, port = [node for node, _ in arrivals], arrivals[0][1]
     left = max(deadline - time.monotonic(), 1)
-    meeting = Meeting(nodes[0].address, port, len(members), left, seed, name)
-    _run_everywhere(members, time.monotonic() + left, _join, meeting, nodes)
+    rendezvous = Rendezvous(nodes[0].address, port, len(members), left, seed, name)
+    _run_everywhere(members, time.monotonic() + left, _join, rendezvous, nodes)
 
 
 def _members(actors: Iterable[Any]) -> Iterator[_Member]:
-    from ..engine._handles import EngineHandle
+    from ..engine import EngineHandle
 
     ray = import_ray()
     for actor in [actors] if isinstance(actors, EngineHandle | ray.actor.ActorHandle) else actors:
@@ -82,14 +83,14 @@ def _members(actors: Iterable[Any]) -> Iterator[_Member]:
         elif isinstance(actor, EngineHandle):
             for one in map(actor.options(timeout=None)._only, actor._ranks):
                 run = functools.partial(_run_in_engine, one)
-                yield _Member((one._ownership, *one._ranks), repr(one), run, one)
+                yield _Member((one._client, *one._ranks), repr(one), run, one)
         else:
             raise TypeError(f"connect takes actor handles and engine handles, not {actor!r}")
 
 
 def _run_in_actor(actor: Any, function: Callable[..., Any], *args: Any) -> Any:
-    # An actor that is restarting is worth waiting for, but a meeting cannot be joined twice.
-    call = actor.__ray_call__.options(max_task_retries=-1 if function is _arrive else 0)
+    # An actor that is restarting is worth waiting for, but a rendezvous cannot be joined twice.
+    call = getattr(actor, CALL_METHOD).options(max_task_retries=-1 if function is _arrive else 0)
     return call.remote(lambda _: function(*args)).future()
 
 
@@ -138,15 +139,15 @@ def _arrive(rank: int, name: str | None, callers_node: Node) -> tuple[Node, int]
     if name is None and worker._current is None:
         bootstrap_actor()
     # A local engine is no Ray worker, but it is where its owner is.
-    node = _meeting.this_node() if import_ray().is_initialized() else callers_node
-    return node, _meeting.listen(node) if rank == 0 else 0
+    node = _rendezvous.this_node() if import_ray().is_initialized() else callers_node
+    return node, _rendezvous.listen(node) if rank == 0 else 0
 
 
-def _join(rank: int, meeting: Meeting, nodes: list[Node]) -> None:
+def _join(rank: int, rendezvous: Rendezvous, nodes: list[Node]) -> None:
     import torch.distributed as dist
 
-    if meeting.name is None and dist.is_initialized():
+    if rendezvous.name is None and dist.is_initialized():
         dist.destroy_process_group()
-    _meeting.join(meeting, rank, nodes[rank])
-    if meeting.name is None:
+    _rendezvous.join(rendezvous, rank, nodes[rank])
+    if rendezvous.name is None:
         _default_groups.add(dist.group.WORLD)

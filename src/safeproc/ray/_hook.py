@@ -10,8 +10,7 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..process._guard import install_fork_guard
-from ..process._lifeline import tie_forks_to_this_process
+from ..process import install_fork_guard, tie_forks_to_this_process
 
 _FIELD, _OURS = "worker_process_setup_hook", "safeproc.ray.setup_hook"
 _USERS_HOOK = "SAFEPROC_RAY_USER_HOOK"

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ._private_ray import CALL_METHOD, is_actor_class
 from ._resources import bootstrap_actor
 
 _thread = threading.local()
@@ -23,11 +24,11 @@ class SafeActorMixin:
         super().__init_subclass__(**options)
         # Only in the subclass that ray.remote makes. By then decorators have done their work, and
         # the user's class stays as it was written.
-        if "__ray_actor_class__" not in vars(cls):
+        if not is_actor_class(cls):
             return
         for name in dir(cls):
             method = inspect.getattr_static(cls, name)
-            special = name.startswith("__") and name not in ("__call__", "__ray_call__")
+            special = name.startswith("__") and name not in ("__call__", CALL_METHOD)
             if name == "__init__" or (inspect.isfunction(method) and not special):
                 setattr(cls, name, _entering(method))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 
-from ..engine._protocol import Plan
-from ..tensors._devices import accelerator_type, kind_of
+from ..engine import Plan
+from ..tensors import _accelerator_type as accelerator_type, _kind_of as kind_of
 from ._extra import import_ray
 
 

@@ -5,23 +5,28 @@ Ray loads this before it assigns devices, so torch is imported later.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import os
-from typing import TYPE_CHECKING, Any
+import secrets
+import socket
+import sys
+from typing import TYPE_CHECKING
 
-from ..process._keeper import birth_time
-from ..process._stacks import StackFile, write_stacks_to
-from . import _meeting
+from ..process import StackFile, birth_time, update_environment, write_stacks_to
+from . import _rendezvous
 from ._extra import import_ray
 from ._hook import prepare_process
-from ._meeting import Meeting, Node
-from ._payloads import agree_with_rays_pickler, from_message, to_message
+from ._payloads import agree_with_rays_pickler
+from ._rendezvous import Node, Rendezvous
 from ._resources import bootstrap_actor
 
 if TYPE_CHECKING:
-    from ..engine._protocol import Plan
+    from ..engine import Peers, Plan
+
+_TOKEN_SECONDS = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +35,8 @@ class Place:
     pid: int
     birth: int | None
     stack_path: str
-    port: int  # of the meeting, on rank 0
+    port: int  # for the owner's connection
+    rendezvous_port: int  # on rank 0
 
     def is_running(self) -> bool:
         return birth_time(self.pid) == self.birth
@@ -46,8 +52,15 @@ class Place:
 
 
 class EngineRank:
-    def __init__(self, name: str, rank: int, log_levels: dict[str, int]) -> None:
+    def __init__(
+        self, name: str, rank: int, log_levels: dict[str, int], env: dict[str, str | None]
+    ) -> None:
         self._name, self._rank = name, rank
+        changed = sorted(name for name, value in env.items() if os.environ.get(name) != value)
+        if changed and "torch" in sys.modules:
+            text = "%s came too late for the modules that Ray's setup hook has imported"
+            logging.getLogger("safeproc").warning(text, ", ".join(changed))
+        update_environment(env)
         prepare_process()
         agree_with_rays_pickler()
         logging.basicConfig()  # to stderr, which Ray passes on to the driver
@@ -64,27 +77,47 @@ class EngineRank:
         logs = os.path.join(context.get_temp_dir(), context.get_session_name(), "logs")
         path = os.path.join(logs, f"safeproc-stacks-{context.get_worker_id()}.txt")
         write_stacks_to(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-        self._node = _meeting.this_node()
-        port = _meeting.listen(self._node) if hosting else 0
-        return Place(self._node, pid, birth_time(pid), path, port)
+        self._node = _rendezvous.this_node()
+        self._listener = _rendezvous.new_listener(self._node)
+        ports = self._listener.getsockname()[1], _rendezvous.listen(self._node) if hosting else 0
+        return Place(self._node, pid, birth_time(pid), path, *ports)
 
-    def prepare(self, plan: Plan, meeting: Meeting) -> None:
-        from ..engine._server import Server
+    def serve(self, plan: Plan, rendezvous: Rendezvous, token: bytes) -> None:
+        from ..engine import Link, Server
 
-        self._server = Server(functools.partial(self._bootstrap, plan, meeting))
+        with self._listener:
+            self._owner = _accept_owner(self._listener, token)
+        link = Link(plan.name, self._rank, self._owner.fileno(), self._owner.fileno())
+        Server(link, plan, functools.partial(self._bootstrap, plan, rendezvous)).run()
 
-    def _bootstrap(self, plan: Plan, meeting: Meeting) -> None:
+    def _bootstrap(self, plan: Plan, rendezvous: Rendezvous) -> Peers:
         from .. import worker
+        from ..engine import Peers, pin_cpus
 
-        me = bootstrap_actor(plan.devices[self._rank], plan.threads)
-        if plan.world_size > 1:
-            _meeting.join(meeting, self._rank, self._node)
-        else:
-            worker._become(0, 1, 0, me.device, plan.seed, me.threads)
+        rank, size = self._rank, plan.world_size
+        me = bootstrap_actor(plan.devices[rank], plan.threads)
+        peers, local_rank = Peers(rank, size, 1), 0
+        if size > 1 or plan.process_group:
+            store, hosts = _rendezvous.join(rendezvous, rank, self._node, plan.process_group)
+            local_rank, on_host = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+            interface = _rendezvous.interface_of(self._node.address)
+            peers = Peers(rank, size, on_host, store if size > 1 else None, interface)
+        threads = me.threads
+        if pinned := pin_cpus(plan, rank, local_rank, peers.on_host):
+            threads = plan.threads or pinned
+        worker._become(rank, size, local_rank, me.device, plan.seed, threads)
+        update_environment(plan.env[rank])  # the user's values come before torchrun's
+        return peers
 
-    def handle(self, message: Any) -> Any:
-        (id, action, subject), frames = from_message(message)
-        if not self._server.is_new(id):
-            return None
-        status, frames = self._server.handle(id, action, subject, frames)
-        return to_message((id, self._rank, status), frames)
+
+def _accept_owner(listener: socket.socket, token: bytes) -> socket.socket:
+    """Commands hold pickles, so they must come from whoever sent the token through Ray."""
+    listener.setblocking(True)
+    while True:
+        peer = listener.accept()[0]
+        peer.settimeout(_TOKEN_SECONDS)
+        with contextlib.suppress(OSError):
+            if secrets.compare_digest(peer.recv(len(token), socket.MSG_WAITALL), token):
+                peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                return peer
+        peer.close()

@@ -35,7 +35,7 @@ def local_index(assigned: str | int, environ: Mapping[str, str]) -> int:
 def assigned_device(device: Any = None) -> torch.device:
     """An accelerator with no index means the one that Ray assigned."""
     from .. import worker
-    from ..tensors._devices import accelerator_type
+    from ..tensors import _accelerator_type as accelerator_type
 
     context = import_ray().get_runtime_context()
     indices = [local_index(gpu, os.environ) for gpu in context.get_accelerator_ids()["GPU"]]
@@ -47,7 +47,7 @@ def assigned_device(device: Any = None) -> torch.device:
 def bootstrap_actor(device: Any = None, threads: int | None = None) -> Worker:
     """Become a lone worker."""
     from .. import worker
-    from ..process._seeding import seed_globals
+    from ..process import seed_globals
 
     prepare_process()
     agree_with_rays_pickler()

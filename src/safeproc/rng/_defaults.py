@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ..tensors._devices import Device, resolve_device
+from .. import _private_torch as private
+from ..tensors import _Device as Device, _resolve_device as resolve_device
 
 
 def default_generator(device: Device) -> torch.Generator:
@@ -19,7 +20,7 @@ def default_generator(device: Device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     if device.type == "mps":
-        return torch.mps._get_default_mps_generator()
+        return private.default_mps_generator()  # type: ignore[no-any-return]
     module = getattr(torch, device.type)
     if not hasattr(module, "default_generators"):
         raise ValueError(f"torch.{device.type} does not expose its default generators")

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ..process._seeding import accelerator_module, seed_accelerators
-from ..tensors._devices import accelerator_type, resolve_device
+from .. import _private_torch as private
+from ..process import accelerator_module, seed_accelerators
+from ..tensors import _accelerator_type as accelerator_type, _resolve_device as resolve_device
 from ._defaults import default_generator, is_capturing
 
 Saved = dict[str, Any]
@@ -18,8 +19,7 @@ def save_devices() -> Saved | None:
     """The state of each device's default generator, or None where no device has one yet."""
     module = accelerator_module()
     if not _is_running(module):
-        tracker = getattr(module, "_lazy_seed_tracker", None)
-        waiting, _ = getattr(tracker, "manual_seed_all_cb", None) or (None, None)
+        waiting = private.queued_seeding(module)
         restored = isinstance(waiting, functools.partial) and waiting.func is _load_at_start
         return checked_devices(**waiting.args[0]) if waiting and restored else None
     generators = _generators(module)
@@ -52,10 +52,10 @@ def restore_devices(saved: Saved | None, cpu_seed: int) -> None:
         then, now = saved["current"], resolve_device(saved["kind"]).index
         states[then], states[now] = states.get(now, states[then]), states[then]
         _load(saved, states)
-    elif hasattr(module, "_lazy_call"):
+    else:
         # Queued as a seeding, so that it replaces one that is waiting. What set_rng_state queues
         # runs before such a seeding, and is lost.
-        module._lazy_call(functools.partial(_load_at_start, saved), seed_all=True)
+        private.queue_seeding(module, functools.partial(_load_at_start, saved))
 
 
 def _load_at_start(saved: Saved) -> None:

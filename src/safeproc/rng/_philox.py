@@ -10,7 +10,7 @@ from typing import SupportsIndex
 
 import torch
 
-from ..tensors._devices import Device
+from ..tensors import _Device as Device
 from ._defaults import default_generator, device_of, generator_device, is_capturing
 
 _CPU, _Generator = torch.device("cpu"), torch.Generator

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import _private_torch as private
 from ._device_states import checked_devices, restore_devices, save_devices
 
 _VERSION = 1
@@ -44,7 +45,7 @@ def restore(state: Mapping[str, Any]) -> None:
         version, words, gauss = state["random"]
         for_random = version, tuple(words), gauss
         seed = torch.Generator().set_state(for_torch).initial_seed()
-        copy.deepcopy(np.random.mtrand._rand).set_state(state["numpy"])
+        copy.deepcopy(private.global_numpy_state()).set_state(state["numpy"])
         random.Random().setstate(for_random)
         saved = saved and checked_devices(**saved)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -9,8 +9,8 @@ from typing import Any, SupportsIndex
 import numpy.random  # noqa: F401  seed_globals seeds only what is loaded
 import torch
 
-from ..process._seeding import checked_seed, seed_generator, seed_globals
-from ..tensors._devices import Device
+from ..process import checked_seed, seed_generator, seed_globals
+from ..tensors import _Device as Device
 from ._defaults import generator_device
 
 KeyPart = SupportsIndex | str | bytes | tuple[Any, ...] | list[Any]

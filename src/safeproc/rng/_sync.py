@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..broadcast import all_gather_object
-from ..broadcast._channel import channel_of
+from ..broadcast import _channel_of as channel_of, all_gather_object
 from ..errors import SafeprocError
 from ._defaults import device_of, is_capturing
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
+from .. import _private_torch as private
 from ._defaults import default_generator, device_of, is_capturing
 
 
@@ -48,7 +49,7 @@ def using(generator: torch.Generator) -> Iterator[torch.Generator]:
             "put the block around graph.replay() instead"
         )
     # Two Python objects can wrap one generator.
-    if getattr(generator, "_cdata", id(generator)) == getattr(default, "_cdata", id(default)):
+    if private.generator_identity(generator) == private.generator_identity(default):
         yield default
         return
     with _lock:

@@ -3,15 +3,15 @@
 Shared memory has no name, so it cannot be left behind. No result is ever a view of it.
 """
 
-from ._arena import MAX_READERS, Arena, ArenaReader, Segment
+from ._arena import Arena, ArenaReader, Lease, Segment
 from ._pool import allocate, populate
 from ._retention import Demand, empty_pool, trim_later
 
 __all__ = [
-    "MAX_READERS",
     "Arena",
     "ArenaReader",
     "Demand",
+    "Lease",
     "Segment",
     "allocate",
     "empty_pool",

@@ -1,8 +1,8 @@
 """Messages that wait in shared memory for readers that may be busy.
 
-A segment of the writer's memory file holds one message, behind a flag for each reader. The writer
-sets the flags, and a reader clears its own once it has copied the message out. Only then is the
-segment used again. A message stays readable after its writer has gone.
+A segment of the writer's memory file holds one message, behind a flag. The writer sets the flag,
+and the end of the segment's lease clears it. Only then is the segment used again. A message stays
+readable after its writer has gone.
 """
 
 from __future__ import annotations
@@ -13,18 +13,19 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
+from ..process import Descriptor
 from ._copy import copy_all
 from ._pool import allocate, carve, populate
 from ._retention import Demand, size_class, trim_later
 
-MAX_READERS = 1024
-
-_NO_READER = bytes(MAX_READERS)
+_HEADER = 64  # bytes, of which the first is the flag
+_LOCK_SECONDS = 1.0
 _READ_LIMIT = 1 << 30  # one system call reads less than 2 GiB
 _SCAN_BYTES = 16 << 10  # are written for each unread segment between two scans of them all
 
@@ -39,6 +40,7 @@ class Arena:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self._file: Descriptor | None = Descriptor(fd)
         self._pid = os.getpid()
         self._memory = memoryview(b"")
         self._size = 0  # of the file
@@ -47,24 +49,33 @@ class Arena:
         self._bytes_until_scan = 0
         self._demand = Demand()
         self._lock = threading.Lock()
-        self._closed = False
 
-    def put(self, frames: Sequence[Any], readers: Iterable[int]) -> Segment:
-        """Copy the frames in for `readers`. OSError if there is no room."""
+    def put(self, frames: Sequence[Any]) -> Segment:
+        """Copy the frames in. OSError if there is no room, or no turn."""
         sizes = [*map(len, frames)]
-        size = MAX_READERS + _padded(sizes)
-        flags = bytearray(MAX_READERS)
-        for reader in readers:
-            flags[reader] = 1
-        with self._lock:
-            if self._closed:
-                raise OSError("the shared memory is closed")
+        size = _HEADER + _padded(sizes)
+        with self._turn(_LOCK_SECONDS):
             offset = self._reserve(size)
-            self._memory[offset : offset + MAX_READERS] = flags
+            memory = self._memory
+            memory[offset] = 1
             # Entered first, so that a copy that was interrupted retires the segment for good.
             self._unread[offset] = offset + size
-            copy_all(_views(self._memory, segment := Segment(offset, sizes)), frames)
+        copy_all(_views(memory, segment := Segment(offset, sizes)), frames)
         return segment
+
+    @contextlib.contextmanager
+    def _turn(self, seconds: float) -> Iterator[None]:
+        """The wait has a limit, since the holder may be waiting below a signal handler."""
+        file, taken = self._file, list[bool]()
+        try:
+            # In one step, or an interrupt could come between taking the lock and knowing it.
+            taken += map(self._lock.acquire, (True,), (seconds,))
+            if file is None or True not in taken:
+                raise OSError("the shared memory is closed or busy")
+            yield
+        finally:
+            if True in taken:
+                self._lock.release()
 
     def _reserve(self, size: int) -> int:
         """The lowest place that fits, so that the end of the file is the first to be idle."""
@@ -83,7 +94,7 @@ class Arena:
         gaps: list[list[Any]] = []
         start = 0
         for offset, end in sorted(self._unread.items()):
-            if self._memory[offset : offset + MAX_READERS].tobytes() == _NO_READER:
+            if not self._memory[offset]:
                 del self._unread[offset]
                 continue
             if start < offset:
@@ -106,67 +117,65 @@ class Arena:
 
     def trim(self, now: float) -> None:
         """Cuts the file short, which frees memory also where a hole cannot be punched."""
-        if os.getpid() != self._pid or self._lock.locked():  # a signal handler must not wait
+        if os.getpid() != self._pid:
             return
-        with self._lock, contextlib.suppress(OSError):
-            if not self._closed and (wanted := self._demand.largest(now)) < self._size:
+        with contextlib.suppress(OSError), self._turn(0):
+            if (wanted := self._demand.largest(now)) < self._size:
                 self._scan()
                 if (size := max(wanted, self._gaps[-1][0])) < self._size:
                     self._size = size
                     os.ftruncate(self.fd, size)
 
     def is_empty(self) -> bool:
-        return self._closed or not self._size or os.getpid() != self._pid
+        return self._file is None or not self._size or os.getpid() != self._pid
 
     def close(self) -> None:
         """Unread messages stay, and go with the last descriptor of the file."""
-        if os.getpid() != self._pid:
-            return  # the memory is still the parent's
         self.trim(math.inf)
-        with self._lock:
-            if not self._closed:
-                self._closed, self._memory = True, memoryview(b"")
-                os.close(self.fd)
+        with contextlib.suppress(OSError), self._turn(_LOCK_SECONDS):
+            self._file, self._memory = None, memoryview(b"")
+        self._file = None
 
 
 class ArenaReader:
-    """Owns `fd`, a descriptor of a writer's arena, in which it is reader number `index`."""
+    """Owns `fd`, a descriptor of a writer's arena, until the last reference to this is gone."""
 
-    def __init__(self, fd: int, index: int) -> None:
-        self.fd = fd
-        self._index = index
+    def __init__(self, fd: int) -> None:
+        self.fd, self._file, self._pid = fd, Descriptor(fd), os.getpid()
         self._memory = memoryview(b"")
-        self._lock = threading.RLock()
-        self._closed = False
 
     def get(self, segment: Segment) -> list[Any]:
-        """The frames, in memory of the caller's own. A segment can be read only once."""
-        start = segment.offset + MAX_READERS
-        end = start + _padded(segment.sizes)
-        with self._lock:
-            if self._closed:
-                raise OSError("the shared memory is closed")
-            frames = allocate(segment.sizes)
-            if end > len(self._memory):
-                with contextlib.suppress(OSError):  # a mapping takes a descriptor
-                    self._memory = memoryview(mmap.mmap(self.fd, end, prot=mmap.PROT_READ))
-            if end <= len(self._memory):
-                copy_all(frames, _views(self._memory, segment))
-            else:
-                for frame in frames:
-                    for at in range(0, len(frame), _READ_LIMIT):
-                        os.preadv(self.fd, [frame[at : at + _READ_LIMIT]], start + at)
-                    start += _padded([len(frame)])
-            if not self._closed:  # by a signal handler
-                # A system call, so that the reads come before the flag on every processor.
-                os.pwrite(self.fd, b"\0", segment.offset + self._index)
+        """The frames, in memory of the caller's own."""
+        start = segment.offset + _HEADER
+        end, memory = start + _padded(segment.sizes), self._memory
+        frames = allocate(segment.sizes)
+        if end > len(memory):
+            with contextlib.suppress(OSError):  # a mapping takes a descriptor
+                self._memory = memory = memoryview(mmap.mmap(self.fd, end, prot=mmap.PROT_READ))
+        if end <= len(memory):
+            copy_all(frames, _views(memory, segment))
+            return frames
+        for frame in frames:
+            for at in range(0, len(frame), _READ_LIMIT):
+                os.preadv(self.fd, [frame[at : at + _READ_LIMIT]], start + at)
+            start += _padded([len(frame)])
         return frames
 
-    def close(self) -> None:
-        with self._lock:
-            if not self._closed:
-                self._closed, self._memory = True, memoryview(b"")
-                os.close(self.fd)
+    def release(self, segment: Segment) -> None:
+        if os.getpid() == self._pid:  # a fork's copy of a lease is still its parent's
+            # A system call, so that the reads come before the flag on every processor.
+            os.pwrite(self.fd, b"\0", segment.offset)
+
+
+class Lease:
+    """The segment is used again once this is gone. Each has one, in one process."""
+
+    def __init__(self, reader: ArenaReader, segment: Segment) -> None:
+        self._reader, self._segment = reader, segment
+        weakref.finalize(self, reader.release, segment).atexit = False
+
+    def frames(self) -> list[Any]:
+        return self._reader.get(self._segment)
 
 
 def _padded(sizes: Iterable[int]) -> int:
@@ -174,4 +183,4 @@ def _padded(sizes: Iterable[int]) -> int:
 
 
 def _views(memory: memoryview, segment: Segment) -> list[memoryview]:
-    return carve(memory[segment.offset + MAX_READERS :], segment.sizes)
+    return carve(memory[segment.offset + _HEADER :], segment.sizes)

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..process._system import libc
+from ..process import libc
 from ._retention import Demand, cap, size_class, trim_later
 
 POOL_FROM = 512 << 10  # below this, malloc keeps the memory just as well

@@ -10,7 +10,7 @@ import time
 import weakref
 from typing import Protocol
 
-from ..process._system import TRIMMER_THREAD, usable_memory
+from ..process import TRIMMER_THREAD, usable_memory
 
 MIN_KEEP_SECONDS, MAX_KEEP_SECONDS = 1.5, 600.0
 KEEP_PAUSES = 3  # a program that holds one result while it takes the next needs more than two

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import _private_torch as private
+
 
 def put(cache: torch.Tensor, index: Any, values: torch.Tensor) -> None:
     """`cache[index] = values` bit for bit, with the cache seen in the values' width."""
@@ -33,7 +35,9 @@ def without_mask(index: torch.Tensor, cache: torch.Tensor, values: torch.Tensor)
         return index
     if values.ndim != cache.ndim - index.ndim + 1 or len(values) == 1:
         return index  # the values are broadcast, so any count is right
-    torch._assert_async(index.sum() == len(values), "the mask must select one row for each value")
+    private.assert_on_device(
+        index.sum() == len(values), "the mask must select one row for each value"
+    )
     return torch.nonzero_static(index, size=len(values)).unbind(1)
 
 

@@ -1,0 +1,141 @@
+"""Every use of a private name of torch or numpy. tests/test_private_names.py checks each.
+
+Importing this loads neither, since the fork guard must look only at what is loaded already.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+# Tensors.
+
+
+@contextlib.contextmanager
+def without_subclasses() -> Iterator[None]:
+    """Operations see a subclass's plain tensor."""
+    with _torch()._C.DisableTorchFunctionSubclass(), _torch()._C._DisableTorchDispatch():
+        yield
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    with without_function_modes(), _torch()._C._DisableTorchDispatch():
+        yield
+
+
+def without_function_modes() -> Any:
+    return _torch()._C.DisableTorchFunction()
+
+
+def make_subclass(kind: type, plain: Any, requires_grad: bool) -> Any:
+    return _torch().Tensor._make_subclass(kind, plain, requires_grad)
+
+
+def wrapper_subclass_rebuilder() -> Any:
+    return _torch()._utils._rebuild_wrapper_subclass
+
+
+def get_object_state(tensor: Any) -> Any:
+    return _torch()._utils._get_obj_state(tensor)
+
+
+def set_object_state(tensor: Any, state: Any) -> None:
+    _torch()._utils._set_obj_state(tensor, state)
+
+
+def sparse_parts(tensor: Any) -> list[Any]:
+    """The indices and values as they are, also where they are not coalesced."""
+    return [tensor._indices(), tensor._values()]
+
+
+def untyped(storage: Any) -> Any:
+    """Without the warning that the public method gives."""
+    return storage._untyped_storage
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Whether it is all zeros, and has no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def assert_on_device(condition: Any, message: str) -> None:
+    _torch()._assert_async(condition, message)
+
+
+def copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    _torch()._foreach_copy_(targets, sources)
+
+
+def mask_and_fill_value(masked_array: Any) -> tuple[Any, Any]:
+    return masked_array._mask, masked_array._fill_value
+
+
+# Generators and devices.
+
+
+def generator_identity(generator: Any) -> int:
+    """Equal for two wrappers of one generator."""
+    return int(getattr(generator, "_cdata", id(generator)))
+
+
+def default_mps_generator() -> Any:
+    return _torch().mps._get_default_mps_generator()
+
+
+def global_numpy_state() -> Any:
+    return sys.modules["numpy"].random.mtrand._rand
+
+
+def is_in_bad_fork(device_module: Any) -> bool:
+    return bool(getattr(device_module, "_is_in_bad_fork", bool)())
+
+
+def queued_seeding(device_module: Any) -> Any:
+    """The function that will seed all devices when their backend starts."""
+    tracker = getattr(device_module, "_lazy_seed_tracker", None)
+    return (getattr(tracker, "manual_seed_all_cb", None) or [None])[0]
+
+
+def queue_seeding(device_module: Any, seed: Callable[[], None]) -> None:
+    if hasattr(device_module, "_lazy_call"):
+        device_module._lazy_call(seed, seed_all=True)
+
+
+# Process groups.
+
+
+def registry() -> Any:
+    return _torch().distributed.distributed_c10d._world
+
+
+def default_group() -> Any:
+    """`dist.group.WORLD`, without its two calls."""
+    return sys.modules["torch.distributed.distributed_c10d"]._world._default_pg
+
+
+def backends_of(group: Any) -> dict[str, Any]:
+    """By device type. A bare backend that is used as a group has none."""
+    return {each.type: group._get_backend(each) for each in getattr(group, "_device_types", ())}
+
+
+def backend_timeout(backend: Any, default: Any) -> Any:
+    return getattr(getattr(backend, "options", None), "_timeout", default)
+
+
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())
+
+
+def register_backends(group: Any, by_device: dict[str, tuple[Any, Any]]) -> None:
+    """Each value is a backend's type and the backend. The CPU's becomes the default."""
+    group._set_default_backend(by_device["cpu"][0])
+    for device, backend in by_device.items():
+        group._register_backend(_torch().device(device), *backend)

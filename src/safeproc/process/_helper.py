@@ -1,0 +1,158 @@
+"""The main of a clean interpreter: a template serves many requests, and a spawn serves one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import importlib
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+import types
+from collections.abc import Callable
+from typing import NoReturn
+
+from .._private_cpython import interpreter_flags
+from ._child import control_pair, run_and_exit
+from ._environment import Changes, Lookups
+from ._guard import fork_guard
+from ._hazards import fork_hazards
+from ._keeper import fork_kept
+from ._lifeline import die_with_writer
+from ._seeding import seed_globals
+from ._system import set_title
+
+Main = Callable[[list[int]], "int | None"]
+
+MAX_DESCRIPTORS = 253  # the kernel's limit for one message
+REQUESTS, LIFELINE = 3, 4  # the helper's descriptors
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from safeproc.process._helper import serve; serve(sys.argv[1])"
+)
+
+
+@dataclasses.dataclass
+class Request:
+    main: bytes
+    module: str  # that `main` needs
+    preload: tuple[str, ...]  # the user's modules
+    owner: int
+    owner_birth: int | None
+    environ: dict[str, str]
+    changes: Changes  # that the user asked for, which `environ` includes
+    path: list[str]
+    argv: list[str]
+    entropy: bytes
+
+
+def command_line(role: str) -> list[str]:
+    return [sys.executable, *interpreter_flags(), "-c", _BOOT, role, *map(str, sys.path)]
+
+
+def serve(role: str) -> NoReturn:
+    """It starts with all signals blocked, and keeps them so."""
+    os.closerange(LIFELINE + 1, os.sysconf("SC_OPEN_MAX"))
+    requests, imports = socket.socket(fileno=REQUESTS), _Imports()
+    if role == "template":
+        die_with_writer(LIFELINE)
+        set_title("safeproc-template")
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
+    while True:
+        message, fds, _, _ = socket.recv_fds(requests, 16, MAX_DESCRIPTORS)
+        if not message:
+            os._exit(0)
+        request: Request = pickle.loads(os.pread(fds[0], os.fstat(fds[0]).st_size, 0))
+        if role == "template":
+            imports.load(request)
+        abandoned = select.poll()
+        abandoned.register(fds[1], select.POLLIN)
+        if role == "spawn" or (not abandoned.poll(0) and imports.fork() == 0):
+            requests.close()
+            if role == "template" and not imports.suit(request):
+                run_and_exit(functools.partial(_spawn_instead, request, fds))
+            os.close(LIFELINE)
+            os.close(fds[0])
+            run_and_exit(functools.partial(_become_child, request, *fds[1:]))
+        for fd in fds:
+            os.close(fd)
+
+
+class _Imports:
+    """What a template has imported, and what that has read from its environment."""
+
+    def __init__(self) -> None:
+        self._environ, self._lookups = dict(os.environ), Lookups()
+        self._tried: set[str] = set()
+        self._has_users_code = False
+        self._forkable = True
+
+    def load(self, request: Request) -> None:
+        if self._import(request.module):
+            self._lookups.listed = False  # torch only passes its listing on to subprocesses
+        if any([*map(self._import, request.preload)]):
+            self._has_users_code = True
+            self._forkable = all(hazard.severity != "fatal" for hazard in fork_hazards())
+
+    def _import(self, module: str) -> bool:
+        if module in self._tried:
+            return False
+        self._tried.add(module)
+        # The child meets the error again, and can report it.
+        with self._lookups, contextlib.suppress(Exception, SystemExit):
+            importlib.import_module(module)
+        gc.freeze()  # or each child's first collection would copy every page
+        return True
+
+    def fork(self) -> int:
+        with fork_guard() if self._has_users_code else contextlib.nullcontext():
+            return os.fork()
+
+    def suit(self, request: Request) -> bool:
+        return self._forkable and not any(
+            self._environ.get(name) != value and self._lookups.may_have_read(name)
+            for name, value in request.changes.items()
+        )
+
+
+def _spawn_instead(request: Request, fds: list[int]) -> NoReturn:
+    """Become a new interpreter, which finds the same request waiting."""
+    ours, theirs = control_pair()
+    socket.send_fds(ours, [b"go"], fds)
+    ours.close()
+    os.dup2(os.dup(theirs.detach()), REQUESTS)
+    os.set_inheritable(REQUESTS, True)
+    os.execve(sys.executable, command_line("spawn"), request.environ)
+
+
+def _become_child(request: Request, control: int, directory: int, *passed: int) -> int | None:
+    fork_kept(control, request.owner, request.owner_birth)
+    fds = list(passed)
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    for standard in range(3):
+        os.dup2(fds[0], standard)
+        os.close(fds.pop(0))
+    os.fchdir(directory)
+    os.close(directory)
+    os.environ.clear()
+    os.environ.update(request.environ)
+    time.tzset()
+    tempfile.tempdir = None
+    sys.path[:], sys.argv[:] = request.path, request.argv
+    importlib.invalidate_caches()
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    set_title("safeproc-child")
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    importlib.import_module(request.module)
+    seed_globals(request.entropy)
+    main: Main = pickle.loads(request.main)
+    return main(fds)
