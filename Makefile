@@ -2,11 +2,10 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
-BENCH = .venv-bench
-PEERS = mpi4py mpich matplotlib regex cachetools pydantic cbor2 blake3 py-cpuinfo \
-	prometheus_client aiohttp uvloop pybase64 transformers
+VLLM = .venv-vllm
+BENCH = $(VLLM)
 
-.PHONY: demo test test-gpu lint bench bench-gpu soak fuzz compat
+.PHONY: demo test test-slow test-vllm test-gpu lint bench bench-gpu soak fuzz compat
 
 $(VENV)/.demo: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -17,17 +16,28 @@ $(VENV)/.dev: $(VENV)/.demo
 	$(VENV)/bin/pip install --quiet --editable ".[test,lint,ray]"
 	touch $@
 
-$(BENCH)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/pip install --quiet "$(TORCH)" --editable ".[ray,ml-dtypes]" $(PEERS)
-	$(BENCH)/bin/pip install --quiet --no-deps vllm==0.35.0
+# vLLM lists what every device needs before torch, and what only CUDA needs after it.
+$(VLLM)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.35.0
+	sed -n '/^Requires-Dist: torch==/q; s/^Requires-Dist: //p' \
+		$(VLLM)/lib/*/site-packages/vllm-*.dist-info/METADATA >$(VLLM)/requirements.txt
+	$(VLLM)/bin/pip install --quiet --no-warn-conflicts "$(TORCH)" --editable ".[ray]" \
+		--requirement $(VLLM)/requirements.txt pytest pytest-timeout hypothesis
+	touch $@
+
+$(BENCH)/.bench: $(VLLM)/.ready
+	$(BENCH)/bin/pip install --quiet --no-warn-conflicts mpi4py mpich matplotlib ml_dtypes
 	touch $@
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest -m slow $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -m gpu $(ARGS)
@@ -39,7 +49,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports --no-cache
 
 bench: export PYTHONPATH = examples
-bench: $(BENCH)/.ready
+bench: $(BENCH)/.bench
 	$(BENCH)/bin/mpiexec -launcher fork -hosts 127.0.0.1 -n 2 $(BENCH)/bin/python benchmarks/bench_broadcast.py $(ARGS)
 	$(BENCH)/bin/python benchmarks/bench_broadcast_limits.py
 	$(BENCH)/bin/python benchmarks/bench_engines.py

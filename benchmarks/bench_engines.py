@@ -16,7 +16,6 @@ import psutil
 import torch
 import zmq
 from report import duration, faster, in_turns, median_seconds, table, within
-from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
 import safeproc
 
@@ -147,8 +146,16 @@ def paced(call):
     return statistics.median(times)
 
 
+def vllm_queue_class():
+    """Imported late, or each spawn of this script would pay for it."""
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    return MessageQueue
+
+
 def vllm_worker(handle, rank, pipe):
     """The loop of vLLM's WorkerProc, without its watchdog."""
+    MessageQueue = vllm_queue_class()
     calls, replies, engine = (
         MessageQueue.create_from_handle(handle, rank),
         MessageQueue(1, 1),
@@ -166,6 +173,7 @@ def vllm_worker(handle, rank, pipe):
 
 def vllm_paced_call():
     """As MultiprocExecutor.collective_rpc does it."""
+    MessageQueue = vllm_queue_class()
 
     def call():
         calls.enqueue(("echo", (1,), {}, 0))

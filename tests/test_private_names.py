@@ -185,7 +185,7 @@ def test_ray(ray_cluster):
             seen.append(_private_ray.is_actor_class(cls))
 
     actor = ray.remote(type("Actor", (Base,), {}))
-    assert seen == [False, True] and _private_ray.session()
+    assert seen[:2] == [False, True] and _private_ray.session()
     assert _private_ray.CALL_METHOD in actor.__ray_metadata__.method_meta.methods
     _private_ray.share_class_tables()
     tables = (

@@ -22,7 +22,7 @@ def test_messages_of_any_size_arrive_whole_and_in_order(sizes, eager):
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, read_fd)
         for id, body in enumerate(bodies):
-            writer.write(to_buffers(Reply(id, 0, body)))
+            writer.write(to_buffers([Reply(id, 0, body), Reply(-1, 0, id)]))
             arrived += reader.read() if eager else ()
         while not writer.flush():
             arrived += reader.read()
@@ -30,4 +30,5 @@ def test_messages_of_any_size_arrive_whole_and_in_order(sizes, eager):
         os.close(write_fd)
         while not reader.ended:
             arrived += reader.read()
-    assert [(reply.id, reply.body) for reply in arrived] == list(enumerate(bodies))
+    assert [(reply.id, reply.body) for reply in arrived[::2]] == list(enumerate(bodies))
+    assert [reply.body for reply in arrived[1::2]] == list(range(len(bodies)))

@@ -14,7 +14,7 @@ from typing import Any
 from ..broadcast import all_gather_object
 from ..errors import BroadcastError
 from ._link import Link
-from ._protocol import ALL_RANKS, DROPPED, STEPS, VALUE, Command, Reply
+from ._protocol import DROPPED, STEPS, VALUE, Command, Reply
 from ._request import Request
 
 _REPORT_SECONDS = 0.05  # between two signs of life from steps that have nothing else to send
@@ -31,14 +31,15 @@ class Batches:
         # What the other ranks have yet to hear about.
         self._unagreed = False
         self._ended: dict[int, int] = {}  # by a request's id, its status
-        self._streams: list[Request] = []
+        self._counts: dict[int, int] = {}  # by a request's id, its items, where that matters
+        self._outbox: list[Reply] = []
 
     def in_lockstep(self) -> bool:
         """The same on all ranks after the same shared commands."""
-        return not self.paused and (self._unagreed or any(self._runnable(shared=True)))
+        return not self.paused and (self._unagreed or bool(self._runnable(shared=True)))
 
     def can_step_alone(self) -> bool:
-        return any(self._runnable(shared=False))
+        return bool(self._runnable(shared=False))
 
     def add(self, command: Command) -> None:
         shared = command.shared and self._group is not None
@@ -59,7 +60,8 @@ class Batches:
         """One that the engine has never seen needs no last step."""
         request.cancelled = True
         if not request._has_run:
-            self._drop(request, Reply(request.id, DROPPED))
+            del self.requests[request.id]
+            self._link.send(Reply(request.id, DROPPED))
 
     def cancel_streams(self) -> None:
         for request in [request for request in self.requests.values() if request._is_stream]:
@@ -67,68 +69,81 @@ class Batches:
 
     def agree(self, commands_received: int) -> int:
         """Settle the last step with the other ranks. Gives how many shared commands all have."""
-        ended, streams = self._ended, self._streams
-        self._unagreed, self._ended, self._streams = False, {}, []
-        report = commands_received, ended, [request._sent for request in streams]
+        ended, counts = self._ended, self._counts
+        self._unagreed, self._ended, self._counts = False, {}, {}
+        report = commands_received, ended, counts
         try:
             reports = all_gather_object(report, self._group, timeout=math.inf)
         except BroadcastError as error:  # a rank is gone, which the owner deals with
+            reports = [report]
             for request in [request for request in self.requests.values() if request._shared]:
                 self._drop(request, self._link.failure(request._command, error))
-            return commands_received
-        received, all_ended, all_sent = zip(*reports, strict=True)
-        if any(each != ended for each in all_ended):
+        received, all_ended, all_counts = zip(*reports, strict=True)
+        if all_ended.count(ended) < len(reports):
             self._settle_ends(all_ended)
-        for request, counts in zip(streams, zip(*all_sent, strict=True), strict=True):
-            request._sent = max(counts)
-            if request._command.reply == ALL_RANKS and min(counts) != request._sent:
-                text = f"the ranks have sent different numbers of items, {list(counts)}"
-                self._disagree(request, f"{text}; options(reply=) takes one rank's")
+        if all_counts.count(counts) < len(reports):
+            self._settle_counts(all_counts)
+        self._flush()
         return int(min(received))
 
     def step(self, shared: bool) -> None:
         """One step of each method that has requests to run."""
-        if shared and self._unagreed and not self.paused:
-            self.agree(0)
         if shared and self.paused:
             return
-        by_method: dict[str, list[Request]] = {}
-        for request in self._runnable(shared):
-            by_method.setdefault(request._command.method, []).append(request)
-        for name, requests in by_method.items():
-            self._run_step(self.methods[name], requests)
-            if shared:
-                self._unagreed = True
-                self._streams += (request for request in requests if request._is_stream)
+        if shared and self._unagreed:
+            self.agree(0)
+        runnable = self._runnable(shared)
+        for name, method in self.methods.items() if runnable else ():
+            if requests := [request for request in runnable if request._command.method == name]:
+                self._unagreed |= shared
+                self._run_step(method, requests, shared)
 
-    def _runnable(self, shared: bool) -> Any:
+    def _runnable(self, shared: bool) -> list[Request]:
         """A stream whose reader is far behind sits out."""
-        return (
+        return [
             request
             for request in self.requests.values()
             if request._shared is shared and (request._sent < request._credit or request.cancelled)
-        )
+        ]
 
-    def _run_step(self, method: Callable[..., Any], requests: list[Request]) -> None:
-        outbox: list[Reply] = []
+    def _run_step(self, method: Callable[..., Any], requests: list[Request], shared: bool) -> None:
+        outbox, raised = self._outbox, False
         for request in requests:
             request._outbox, request._has_run = outbox, True
         try:
             method(requests.copy())
         except BaseException as error:
+            raised = True
             for request in requests:
                 request._end = self._link.failure(request._command, error)
         for request in requests:
             request._outbox = None
-            if end := request._end or (request.cancelled and Reply(request.id, DROPPED)):
-                del self.requests[request.id]
-                outbox.append(end)
-                if request._shared:
+            if request._end is not None or request.cancelled:
+                self._drop(request, end := request._end or Reply(request.id, DROPPED))
+                if shared:
                     self._ended[request.id] = end.status
+            elif shared and (request._paired or request._sent >= request._credit):
+                self._counts[request.id] = request._sent
         self._steps += 1
-        if outbox or time.monotonic() > self._reported_at + _REPORT_SECONDS:
+        # The owner's work would compete with the exchange, so that comes first. But after an
+        # exception it may never end, as the other ranks may be waiting in a collective.
+        if raised or not shared:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._outbox or time.monotonic() > self._reported_at + _REPORT_SECONDS:
             self._reported_at = time.monotonic()
-            self._link.send(Reply(self._steps, STEPS), *outbox)
+            self._link.send(Reply(self._steps, STEPS), *self._outbox)
+            self._outbox.clear()
+
+    def _settle_counts(self, all_counts: Sequence[dict[int, int]]) -> None:
+        """A stream sits out on all ranks once the one that sends has used up its credit."""
+        for id in sorted(self.requests.keys() & set().union(*all_counts)):
+            request, counts = self.requests[id], [each.get(id, 0) for each in all_counts]
+            request._sent = max(counts)
+            if request._paired and min(counts) != request._sent:
+                text = f"the ranks have sent different numbers of items, {counts}"
+                self._disagree(request, f"{text}; options(reply=) takes one rank's")
 
     def _settle_ends(self, all_ended: Sequence[dict[int, int]]) -> None:
         """A request that has ended on some ranks cannot go on without them."""
@@ -142,9 +157,8 @@ class Batches:
                 self._disagree(self.requests[id], text)
 
     def _disagree(self, request: Request, text: str) -> None:
-        if request.id in self.requests:
-            self._drop(request, self._link.failure(request._command, RuntimeError(text)))
+        self._drop(request, self._link.failure(request._command, RuntimeError(text)))
 
     def _drop(self, request: Request, end: Reply) -> None:
         del self.requests[request.id]
-        self._link.send(end)
+        self._outbox.append(end)

@@ -29,4 +29,6 @@ def decode(body: Any) -> Any:
     """The object in a body that has arrived. A segment has become a `Lease` by then."""
     if type(body) is bytes:
         return load((body,))
+    if type(body) is int:
+        return body
     return load(body.frames() if type(body) is Lease else body)

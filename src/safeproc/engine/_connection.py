@@ -1,6 +1,6 @@
 """Messages over a descriptor that never blocks: a pipe on one host, and TCP between hosts.
 
-Each is its length, its msgpack, and then any attached frames as they are.
+Each write is a length, a msgpack list of messages, and then any attached frames as they are.
 """
 
 from __future__ import annotations
@@ -25,18 +25,24 @@ _READS_AT_A_TIME = 64  # so that one peer cannot keep the reader from all else
 _BUFFERS_AT_A_TIME = 256
 
 _encode = msgspec.msgpack.Encoder().encode
+_DECODERS: dict[type, Any] = {
+    Command: msgspec.msgpack.Decoder(list[Command]).decode,
+    Reply: msgspec.msgpack.Decoder(list[Reply]).decode,
+}
 
 
 class Attachment(list[Any]):
     """Frames that are too large for a message, where no shared memory can carry them."""
 
 
-def to_buffers(message: Command | Reply) -> list[Any]:
-    frames: Sequence[Any] = ()
-    if type(message.body) is Attachment:
-        frames = message.body
-        message = msgspec.structs.replace(message, body=b"", attached=[*map(len, frames)])
-    data = _encode(message)
+def to_buffers(messages: Sequence[Command] | Sequence[Reply]) -> list[Any]:
+    frames: list[Any] = []
+    for message in messages:
+        if type(message.body) is Attachment:
+            attachment: list[Any] = message.body
+            frames += attachment
+            message.body, message.attached = b"", [*map(len, attachment)]
+    data = _encode(messages)
     return [_LENGTH.pack(len(data)) + data, *frames]
 
 
@@ -75,9 +81,9 @@ class Reader(Generic[Message]):
     def __init__(self, fd: int, kind: type[Message]) -> None:
         self.fd = fd
         self.ended = False  # the peer has closed its end
-        self._decode: Callable[[Any], Message] = msgspec.msgpack.Decoder(kind).decode
+        self._decode: Callable[[Any], list[Message]] = _DECODERS[kind]
         self._data = bytearray()
-        self._incomplete: list[Message] = []  # the message whose frames are being read
+        self._incomplete: list[Message] = []  # messages whose frames are being read
         self._unfilled: collections.deque[memoryview] = collections.deque()
 
     def read(self) -> list[Message]:
@@ -104,14 +110,13 @@ class Reader(Generic[Message]):
     def _parse(self, messages: list[Message]) -> None:
         data = self._data
         while len(data) > 4 and len(data) >= (end := 4 + _LENGTH.unpack_from(data)[0]):
-            message = self._decode(data[4:end])
+            arrived = self._decode(data[4:end])
             del data[:end]
-            if message.attached is None:
-                messages.append(message)
-                continue
-            message.body = frames = Attachment(allocate(message.attached))
-            self._unfilled += filter(len, frames)
-            (self._incomplete if self._unfilled else messages).append(message)
+            for message in arrived:
+                if message.attached is not None:
+                    message.body = frames = Attachment(allocate(message.attached))
+                    self._unfilled += filter(len, frames)
+            (self._incomplete if self._unfilled else messages).extend(arrived)
             while self._unfilled and data:
                 count = min(len(data), len(self._unfilled[0]))
                 self._unfilled[0][:count] = data[:count]
@@ -122,4 +127,5 @@ class Reader(Generic[Message]):
         if rest := self._unfilled.popleft()[count:]:
             self._unfilled.appendleft(rest)
         elif not self._unfilled:
-            messages.append(self._incomplete.pop())
+            messages += self._incomplete
+            self._incomplete.clear()

@@ -52,7 +52,7 @@ class Generation:
     # For the driver's thread.
 
     def send(self, ranks: Sequence[int], command: Command) -> None:
-        buffers = to_buffers(command)
+        buffers = to_buffers((command,))
         for rank in ranks:
             if not (writer := self._writers[rank]).write(buffers):
                 self._flush_later(writer)

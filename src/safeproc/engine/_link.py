@@ -21,6 +21,8 @@ from ._bodies import decode, to_body
 from ._connection import Reader, Writer, to_buffers
 from ._protocol import ALL_RANKS, FAILURE, SECONDARY, TAKEN, VALUE, Body, Command, Reply
 
+_INT_LIMIT = 1 << 63
+
 
 class Link:
     """Any thread may send. The arenas are for an owner on the same host."""
@@ -61,9 +63,7 @@ class Link:
         return commands
 
     def send(self, *replies: Reply) -> None:
-        buffers = to_buffers(replies[0])
-        for reply in replies[1:]:
-            buffers += to_buffers(reply)
+        buffers = to_buffers(replies)
         with self._sending:
             if not self._writer.write(buffers):
                 while not self._writer.flush():
@@ -84,6 +84,8 @@ class Link:
         """A value or an item, which is left out if the caller wants another rank's."""
         if command.reply != ALL_RANKS and command.reply != self.rank:
             return Reply(command.id, status)
+        if type(value) is int and -_INT_LIMIT <= value < _INT_LIMIT:
+            return Reply(command.id, status, value)
         try:
             return Reply(command.id, status, to_body(dump(value), self._outgoing))
         except SystemExit:

@@ -33,8 +33,9 @@ STEPS = 8
 INLINE_LIMIT = 32 << 10  # a larger body travels beside its message
 ALL_RANKS = -1
 
-# One frame, several small ones, or their place in shared memory.
-Body = bytes | list[bytearray] | Segment
+# One frame, several small ones, or their place in shared memory. An int stands for itself, since
+# a step may send hundreds of token ids.
+Body = bytes | list[bytearray] | Segment | int
 
 
 class Command(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):

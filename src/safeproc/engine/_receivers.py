@@ -135,8 +135,11 @@ class TaskReceiver(Receiver):
         self._waiter: asyncio.Future[None] | None = None
 
     def deliver(self, outcome: Outcome) -> None:
-        late = type(outcome.error) is DeadlineError
-        self._results.put(self._decode, self._delivered, outcome, first=late)
+        if outcome.error is None and type(outcome.bodies[-1]) is int and len(outcome.bodies) == 1:
+            self._decode(self._delivered, outcome)  # there is nothing to decode
+        else:
+            late = type(outcome.error) is DeadlineError
+            self._results.put(self._decode, self._delivered, outcome, first=late)
         self._delivered += 1
 
     async def get(self) -> Any:

@@ -61,6 +61,7 @@ class Request:
         self.state, self.cancelled = None, False
         self._link, self._command, self._shared = link, command, shared
         self._is_stream = command.action == OPEN
+        self._paired = self._is_stream and command.reply == ALL_RANKS  # with the others' items
         self._sends = self._is_stream and command.reply in (ALL_RANKS, link.rank)
         self._sent, self._credit = 0, command.count if self._is_stream else 1
         self._has_run = False
@@ -72,10 +73,13 @@ class Request:
 
     def send(self, item: Any) -> None:
         """Give the caller's stream an item, as it is now."""
-        if self._is_open("send") and self._sends:
+        outbox = self._outbox
+        if outbox is None or self._end is not None or self.cancelled:
+            self._is_open("send")
+        elif self._sends:
             reply = self._link.reply(self._command, item, ITEM)
-            if reply.status == ITEM and self._outbox is not None:
-                self._outbox.append(reply)
+            if reply.status == ITEM:
+                outbox.append(reply)
                 self._sent += 1
             else:
                 self._end = reply

@@ -41,7 +41,7 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # It would go by a name that the receiver lacks.
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         is_subclass = type(obj) is not types.ModuleType and isinstance(obj, types.ModuleType)
-        if is_subclass and sys.modules.get(obj.__name__) is obj:
+        if is_subclass and id(sys.modules.get(obj.__name__)) == id(obj):
             # cloudpickle knows no subclass of modules, such as that of torch.backends.
             return importlib.import_module, (obj.__name__,)
         return super().reducer_override(obj)
