@@ -34,11 +34,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     """Ray's threads never end, so its tests come after those that fork."""
     for item in items:
         if "ray_cluster" in item.fixturenames:
             item.add_marker("ray")
+        if item.get_closest_marker("ray") or item.get_closest_marker("model"):
+            item.add_marker("slow")
     items.sort(key=lambda item: bool(item.get_closest_marker("ray")))
 
 

@@ -12,6 +12,7 @@ def doctor(*arguments, **options):
     return run_command([sys.executable, "-m", "safeproc", "doctor", *arguments], **options)
 
 
+@pytest.mark.slow
 def test_the_report():
     report = json.loads(doctor("--json").stdout)
     assert (report["plain_fork"], report["guarded_fork"]) == ("hangs", "works")
@@ -21,6 +22,7 @@ def test_the_report():
     assert (report["devices"][0], report["shared_memory"]["memfd"]) == ("cpu", "works")
 
 
+@pytest.mark.slow
 def test_the_hazards_of_an_import(tmp_path):
     (tmp_path / "noisy.py").write_text(
         "import threading, time\nprint('not JSON')\n"
@@ -34,6 +36,7 @@ def test_the_hazards_of_an_import(tmp_path):
     assert " ".join(text.split()) == "module quiet hazards none auto start method fork"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "cause"), [("a; print(1)", "No module named 'a; print(1)'"), ("crash", "SIGSEGV")]
 )

@@ -121,6 +121,7 @@ def test_the_choice_of_device(gpus, device, expected, monkeypatch):
     assert worker._pick_device(device, local_rank=1, siblings=2) == torch.device(expected)
 
 
+@pytest.mark.slow
 def test_under_torchrun_with_a_ddp_script(tmp_path):
     """The script differs from a plain one by its import and its call to bootstrap."""
     (tmp_path / "train.py").write_text(

@@ -103,6 +103,7 @@ def test_a_cancelled_receive_takes_no_message(address, started):
     assert asyncio.run(main()) == "first"
 
 
+@pytest.mark.slow
 def test_the_example():
     out = run_command([sys.executable, Path(__file__).parents[1] / "examples/zmq_worker.py"]).stdout
     samples = re.findall(r"worker \d sampled (\[.*\])", out)

@@ -118,6 +118,7 @@ def a_fork_keeps_its_view_and_cannot_use_the_group(on):
     assert all((array == 2).all() for array in later)
 
 
+@pytest.mark.slow
 def test_exact_and_yours(route):
     samples = []
     settings(max_examples=40)(given(strategies.objects)(lambda obj: samples.append(obj)))()
@@ -157,6 +158,7 @@ def test_control_torch_scrambles_a_column_and_loses_fp8():
     assert run_ranks(work)[1] is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "hosts"])
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_memory_goes_back_after_a_burst(route, by_hand):
@@ -177,6 +179,7 @@ def test_memory_goes_back_after_a_burst(route, by_hand):
     assert run_cases(route, [burst]) == [True] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "gloo"])
 def test_a_payload_over_2_gib(route):
     if psutil.virtual_memory().available < 6 << 30:

@@ -2,9 +2,12 @@ import socket
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import run_command
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -150,6 +150,7 @@ def failure_of(call, *arguments, **options):
     return caught.value, seconds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 3])
 @pytest.mark.parametrize("route", ["shm", "gloo", "hosts"])
 def test_a_dead_rank_is_named_at_once(route, victim):
@@ -181,6 +182,7 @@ def test_a_dead_rank_on_a_device_backend():
     assert "gone" in str(error) and seconds < SOON
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_rank_that_is_lost_in_the_middle_of_a_transfer(number):
     def case(on):
@@ -210,6 +212,7 @@ def throttle_connections():
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_bare_gloo_misses_a_death_when_a_message_is_half_across():
     def work(rank):
         throttle_connections()
@@ -240,6 +243,7 @@ def test_a_death_is_named_at_once_when_a_message_is_half_across(size, victim):
     assert type(error) is BroadcastError and error.rank == victim and seconds < SOON
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interfaces", ["lo", "lo,lo"])
 def test_nothing_is_written_to_a_target_after_its_call_has_failed(interfaces):
     def work(rank, store):
@@ -272,6 +276,7 @@ def test_a_rank_that_gave_up_holds_up_no_sender_of_a_large_payload():
     assert "rank 1 gave up" in str(error) and seconds < SOON
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_at_the_timeout_and_then_finds_out(route):
     def case(on):
         pids = on.all_gather(os.getpid())
@@ -312,6 +317,7 @@ def test_with_no_timeout_the_groups_own_holds():
     assert run_ranks(work)[1].ranks == [0]
 
 
+@pytest.mark.slow
 def test_ctrl_c_interrupts_a_wait_and_tells_the_others(route):
     def case(on):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -362,6 +368,7 @@ def test_a_slow_rank_blames_the_one_that_gave_up_and_not_those_who_heard_it_firs
     assert all("rank 1 was interrupted by KeyboardInterrupt" in str(error) for error in errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "gloo", "hosts"])
 def test_a_rank_that_leaves_tells_the_others_and_then_rests(route):
     def case(on):
@@ -411,6 +418,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_a_script_ends_cleanly_with_results_held_and_groups_alive(tmp_path):
     command = [sys.executable, "-c", EXITS, tmp_path / "store"]
     result = run_command(command, env={"GLOO_SOCKET_IFNAME": "lo"})

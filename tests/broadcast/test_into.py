@@ -141,6 +141,7 @@ def the_shared_memory_is_one_ring(on):
     assert is_filled(tensor, 0, 60 << 20) and shared_bytes() < 14 << 20
 
 
+@pytest.mark.slow
 def test_broadcast_into(route):
     cases = [
         the_shared_memory_is_one_ring,

@@ -41,6 +41,7 @@ def test_the_routes_form_one_shallow_tree(hosts):
             assert at == goal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "gloo", "hosts"])
 def test_a_call_takes_two_messages_for_each_rank_and_few_threads(route):
     def case(on):
@@ -69,6 +70,7 @@ def outcome(call, **options):
     return caught.value, time.monotonic() - started
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "gloo", "hosts"])
 def test_a_death_is_named_though_all_its_neighbours_are_busy(route):
     victim, busy = 2, {0, 5, 6}
@@ -89,6 +91,7 @@ def test_a_death_is_named_though_all_its_neighbours_are_busy(route):
     assert all(error.rank == victim and seconds < SOON for error, seconds in outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "gloo", "hosts"])
 @pytest.mark.parametrize("late", [[7], [1, 6]])
 def test_one_ranks_deadline_names_just_the_late_ranks_on_all(route, late):
@@ -107,6 +110,7 @@ def test_one_ranks_deadline_names_just_the_late_ranks_on_all(route, late):
         assert "gave up" in str(error) if rank in late else error.ranks == late
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "gloo"])
 def test_a_frozen_rank_is_named_on_both_sides_of_it(route):
     def case(on):
@@ -141,6 +145,7 @@ def test_a_reader_that_freezes_in_a_transfer_is_named_by_all():
     assert run_cases("shm", [case]) == [[3], [3], [3], None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["shm", "gloo", "hosts"])
 def test_a_rank_may_exit_straight_after_its_last_call(route):
     def case(on):

@@ -99,6 +99,7 @@ def torchs_own_calls_go_on_in_between(on):
             assert dist.recv(total) == 0
 
 
+@pytest.mark.slow
 def test_every_collective(route):
     cases = [
         any_rank_is_the_source_in_turn,
@@ -116,6 +117,7 @@ def holdings():
     return len(os.listdir("/proc/self/fd")), threading.active_count(), mapped
 
 
+@pytest.mark.slow
 def test_groups_come_and_go_and_release_what_they_held(route):
     def work(rank, store):
         on = take(route, rank)

@@ -105,6 +105,7 @@ def test_a_dtensor_is_refused_where_it_would_pass_for_another_ranks():
     assert run_ranks(work)[1] == [0, 1, 2, 3] * 2
 
 
+@pytest.mark.slow
 def test_the_result_of_a_collective_that_is_under_way_is_waited_for():
     def work(rank, store):
         with no_notices():

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from harness import run_command
 
 SCRIPT = """
@@ -71,6 +73,7 @@ except pickle.UnpicklingError as error:
 """
 
 
+@pytest.mark.slow
 def test_between_one_script_and_another():
     sent = run_command([sys.executable, "-c", SCRIPT]).stdout
     said = run_command([sys.executable, "-c", f"frames, heavy_frames = {sent}{STRANGER}"]).stdout

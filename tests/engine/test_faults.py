@@ -92,6 +92,7 @@ def go_through_all_phases(engine, args, way):
         engines.close(timeout=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "phase", "way"), CELLS)
 def test_matrix(fault, phase, way, marker, tmp_path, monkeypatch):
     if fault == "SIGSTOP":

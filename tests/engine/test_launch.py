@@ -39,6 +39,7 @@ UNGUARDED = textwrap.dedent("""
 """)
 
 
+@pytest.mark.slow
 def test_an_unguarded_script_runs_once(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     command = [sys.executable, tmp_path / "script.py", tmp_path / "runs", *METHODS]
@@ -46,6 +47,7 @@ def test_an_unguarded_script_runs_once(tmp_path):
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
+@pytest.mark.slow
 def test_a_script_on_stdin(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     with open(tmp_path / "script.py") as script:
@@ -54,6 +56,7 @@ def test_a_script_on_stdin(tmp_path):
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
+@pytest.mark.slow
 def test_cached_and_redefined_functions_of_the_script():
     script = """
         import functools, safeproc, probes
@@ -81,6 +84,7 @@ def test_a_fork_starts_with_torchs_usual_modes():
     assert result.requires_grad and result.dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_a_notebook(tmp_path):
     cells = [
         "import safeproc\nclass Engine:\n def speak(self):\n  print('hello')\n  return 1",
@@ -120,6 +124,7 @@ def test_a_running_event_loop():
     assert asyncio.run(main()) == [1]
 
 
+@pytest.mark.slow
 def test_a_daemon_pool_worker():
     script = """
         import multiprocessing, safeproc, probes
@@ -175,6 +180,7 @@ def test_a_live_zmq_context_keeps_its_port():
             assert port not in [link.laddr.port for link in links]
 
 
+@pytest.mark.slow
 def test_the_host_stays_as_it_was():
     script = """
         import multiprocessing, os, signal, safeproc, probes, torch

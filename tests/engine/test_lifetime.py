@@ -68,6 +68,7 @@ def start_owner(method, phase, folder):
     return started(command, env={"TMPDIR": str(folder / "tmp")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "phase"),
     [
@@ -88,6 +89,7 @@ def test_sigkill_of_the_owner_ends_every_descendant(method, phase, tmp_path):
     assert list((tmp_path / "tmp").iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["template", "spawn"])
 def test_sigkill_of_the_owner_while_the_interpreter_starts(method):
     script = f"""
@@ -139,6 +141,7 @@ def test_engines_outlive_the_thread_that_launched_them(method):
         assert engines.call("echo", 1) == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["constructor", "call"])
 def test_ctrl_c_gives_one_keyboard_interrupt(phase):
     script = f"""
@@ -225,6 +228,7 @@ def signal_during(owner, name, handler):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["get", "wait"])
 def test_a_signal_handler_closes_above_a_call(place, tmp_path):
     class Tidy(Probe):
@@ -253,6 +257,7 @@ def test_a_signal_handler_may_call_above_a_half_sent_call(owner, place):
         assert engines[0].call("run", torch.sum, large) == len(large)
 
 
+@pytest.mark.slow
 def test_interrupts_at_any_moment_leave_the_ranks_in_step():
     script = """
         import contextlib, random, signal, torch, safeproc, probes
@@ -278,6 +283,7 @@ def test_interrupts_at_any_moment_leave_the_ranks_in_step():
     assert run_script(script) == "True True 0 0\n"
 
 
+@pytest.mark.slow
 def test_the_script_waits_for_a_close_that_sigterm_began():
     script = """
         import os, signal, sys, time, safeproc
@@ -359,6 +365,7 @@ def test_engines_close_with_their_last_handle_or_future():
     wait_until(lambda: gc.collect() * 0 or is_gone(pid))
 
 
+@pytest.mark.slow
 def test_the_end_of_the_script_closes_the_engines():
     script = """
         import safeproc
@@ -387,6 +394,7 @@ def test_results_outlive_the_engines():
     assert result.add_(1).sum() == 2 << 20
 
 
+@pytest.mark.slow
 def test_a_fork_of_the_owner_neither_uses_nor_closes_the_engines():
     script = """
         import os, sys, safeproc, probes

@@ -68,8 +68,9 @@ def test_a_module_is_preloaded_once_for_all_ranks_restarts_and_launches(module, 
         assert engines.call("run", lambda: module in sys.modules) == [False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [["same", "same"], ["first", None]])
-def test_a_variable_that_is_read_at_import_takes_effect(module, values, monkeypatch):
+def test_a_variable_that_is_read_at_import_takes_effect(module, values, monkeypatch, capfd):
     def look():
         return sys.modules[module].SEEN, torch.backends.cpu.get_cpu_capability()
 
@@ -79,6 +80,7 @@ def test_a_variable_that_is_read_at_import_takes_effect(module, values, monkeypa
         seen = engines.call("run", look)
     assert [each[0] for each in seen] == values
     assert {each[1] for each in seen} <= {"DEFAULT", "NO AVX"}
+    assert ("since its READ_AT_IMPORT differs" in capfd.readouterr().err) == (None in values)
 
 
 def test_a_fork_says_which_variables_come_too_late(caplog):
@@ -93,6 +95,7 @@ def test_a_module_that_cannot_be_preloaded_is_named():
         safeproc.launch(Probe, preload=["no_such_module"], start_method="fork")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS, ids=str)
 def test_initializer_env_and_preload_on_every_route_and_after_a_restart(way):
     def initializer():
@@ -116,6 +119,7 @@ def test_initializer_env_and_preload_on_every_route_and_after_a_restart(way):
     assert dict(os.environ) == before
 
 
+@pytest.mark.slow
 def test_an_initializer_of_the_script_shares_its_globals_with_the_engine():
     script = """
         import safeproc

@@ -68,6 +68,7 @@ assert weights.tolist() == [0, 0]
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "fork", "template", "spawn"])
 def test_process_pool_executor_and_loader_from_an_unguarded_script(method, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)

@@ -34,6 +34,7 @@ def run(source, **options):
     return run_script(PRELUDE + textwrap.dedent(source), **options).split()
 
 
+@pytest.mark.slow
 def test_a_plain_fork_hangs_and_a_guarded_one_keeps_its_threads():
     assert run("""
         print(in_fork(threads_after_work, seconds=1))
@@ -61,6 +62,7 @@ def test_a_plain_fork_hangs_and_a_guarded_one_keeps_its_threads():
     """) == ["hung", "2", "2", "2", "2", "2", "2", "hung", "2", "2"]
 
 
+@pytest.mark.slow
 def test_two_threads_fork_at_once():
     assert run("""
         together, seen = threading.Barrier(2), []
@@ -78,6 +80,7 @@ def test_two_threads_fork_at_once():
     """) == ["40", "2", "2"]
 
 
+@pytest.mark.slow
 def test_every_loaded_runtime_is_released(tmp_path):
     assert run(f"""
         import ctypes, shutil, threadpoolctl
@@ -130,6 +133,7 @@ def test_one_line_cures_a_hanging_pool():
     """) == ["False", "2"]
 
 
+@pytest.mark.slow
 def test_tokenizers_parallelism_is_turned_off_in_the_child_only():
     assert run(
         """

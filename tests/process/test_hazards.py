@@ -44,6 +44,7 @@ libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, libc.pause, None)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "expected"),
     [

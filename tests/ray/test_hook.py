@@ -142,6 +142,7 @@ def result_of(output):
     return json.loads(output.partition("RESULT")[2].splitlines()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_installed")
 def test_with_ray_init_and_the_users_own_function():
     script = DRIVER + textwrap.dedent("""
@@ -157,6 +158,7 @@ def test_with_ray_init_and_the_users_own_function():
     assert result_of(run_script(script)) == EXPECTED
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_with_a_submitted_job_and_the_users_own_name(isolated, tmp_path):
     (tmp_path / "job.py").write_text(DRIVER + "import ray\nray.init(sys.argv[1])\ndrive(ray)\n")

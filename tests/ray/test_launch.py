@@ -140,6 +140,7 @@ TWO_NODES = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_two_nodes_and_the_loss_of_one(isolated):
     output = run_command(isolated + python(TWO_NODES), timeout=280).stdout

@@ -104,6 +104,7 @@ def forks():
     """)
 
 
+@pytest.mark.slow
 def test_plain_forks_repeat_each_other(forks):
     (first, second), _ = forks["plain"]
     assert first[:2] == second[:2]
@@ -125,6 +126,7 @@ def test_a_child_does_not_inherit_a_held_lock(forks):
     assert forks["while_locked"][0][1] == 0
 
 
+@pytest.mark.slow
 def test_children_of_each_start_method_differ():
     results = run("""
         def report(pipe):
@@ -151,6 +153,7 @@ def test_children_of_each_start_method_differ():
     assert results["fork"][:2] == results["spawn"]
 
 
+@pytest.mark.slow
 def test_engines_of_each_start_method_differ():
     results = run("""
         class Sampler:

@@ -56,6 +56,7 @@ def test_the_whole_mersenne_state_is_set():
     assert ours.tolist() == (twister.random_raw(2000) % 2**31).tolist()
 
 
+@pytest.mark.slow
 def test_a_million_keys_do_not_collide():
     """A stream's 63-bit seed is all that a GPU gets, and is the narrowest part of a CPU stream."""
 

@@ -32,6 +32,7 @@ def test_control_the_model_catches_a_block_that_is_used_again_too_early():
     assert run_ranks(work, 1, init=False) == ["caught"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_the_same_mix_from_several_threads_of_several_ranks(seed):
     def work(rank):
@@ -84,6 +85,7 @@ def test_a_print_to_a_closed_stream_lands_in_no_memory_of_ours():
     assert run_ranks(work) == [(True, True, os.devnull)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "template", "spawn"])
 def test_engines_work_with_the_standard_streams_closed(method):
     script = f"""
@@ -130,6 +132,7 @@ print("passed")
 """
 
 
+@pytest.mark.slow
 def test_results_are_right_and_memory_goes_back_under_gvisor(tmp_path):
     sandbox = ["runsc", f"--root={tmp_path}/state", "--network=none", "--ignore-cgroups", "do"]
     if (

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 def test_processor_and_model_outputs_are_walked():
     run_script("""
         import torch

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import gc
 import importlib
+import logging
 import os
 import pickle
 import select
@@ -77,7 +78,9 @@ def serve(role: str) -> NoReturn:
         abandoned.register(fds[1], select.POLLIN)
         if role == "spawn" or (not abandoned.poll(0) and imports.fork() == 0):
             requests.close()
-            if role == "template" and not imports.suit(request):
+            if role == "template" and (objection := imports.objection(request)):
+                text = "a child starts as a fresh interpreter, which is slower, since %s"
+                logging.getLogger("safeproc").warning(text, objection)
                 run_and_exit(functools.partial(_spawn_instead, request, fds))
             os.close(LIFELINE)
             os.close(fds[0])
@@ -93,14 +96,15 @@ class _Imports:
         self._environ, self._lookups = dict(os.environ), Lookups()
         self._tried: set[str] = set()
         self._has_users_code = False
-        self._forkable = True
+        self._hazard: str | None = None
 
     def load(self, request: Request) -> None:
         if self._import(request.module):
             self._lookups.listed = False  # torch only passes its listing on to subprocesses
         if any([*map(self._import, request.preload)]):
             self._has_users_code = True
-            self._forkable = all(hazard.severity != "fatal" for hazard in fork_hazards())
+            fatal = [hazard for hazard in fork_hazards() if hazard.severity == "fatal"]
+            self._hazard = f"after its preload, {fatal[0].detail}" if fatal else None
 
     def _import(self, module: str) -> bool:
         if module in self._tried:
@@ -116,11 +120,12 @@ class _Imports:
         with fork_guard() if self._has_users_code else contextlib.nullcontext():
             return os.fork()
 
-    def suit(self, request: Request) -> bool:
-        return self._forkable and not any(
-            self._environ.get(name) != value and self._lookups.may_have_read(name)
-            for name, value in request.changes.items()
-        )
+    def objection(self, request: Request) -> str | None:
+        """Why the child cannot be a fork of this process."""
+        for name, value in request.changes.items():
+            if self._environ.get(name) != value and self._lookups.may_have_read(name):
+                return f"its {name} differs from the one that the template's imports have read"
+        return self._hazard
 
 
 def _spawn_instead(request: Request, fds: list[int]) -> NoReturn:
