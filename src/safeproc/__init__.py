@@ -19,6 +19,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from ._launch import launch
+    from .broadcast import _join as join
     from .engine import EngineGroup, EngineHandle, Health, Request, Stats, batched
     from .process import Hazard, fork_guard, fork_hazards, get_context, install_fork_guard
     from .shm import empty_pool
@@ -46,12 +47,14 @@ __all__ = [
     "fork_hazards",
     "get_context",
     "install_fork_guard",
+    "join",
     "launch",
 ]
 
 _SUBMODULES = ("broadcast", "codec", "ray", "rng", "tensors", "zmq")
 _HOMES = {
     "_launch": ("launch",),
+    "broadcast._rendezvous": ("join",),
     "engine": ("EngineGroup", "EngineHandle", "Health", "Request", "Stats", "batched"),
     "process": ("Hazard", "fork_guard", "fork_hazards", "get_context", "install_fork_guard"),
     "shm": ("empty_pool",),

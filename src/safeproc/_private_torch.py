@@ -130,6 +130,20 @@ def backend_timeout(backend: Any, default: Any) -> Any:
     return getattr(getattr(backend, "options", None), "_timeout", default)
 
 
+def set_backend_timeout(backend: Any, timeout: Any) -> None:
+    backend._set_default_timeout(timeout)
+
+
+def new_gloo(store: Any, rank: int, size: int, address: str | None, timeout: Any) -> Any:
+    """Without an address, gloo takes GLOO_SOCKET_IFNAME or the host's name."""
+    gloo = _torch().distributed.ProcessGroupGloo
+    if address is None:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)
+
+
 def source_rank(work: Any) -> int:
     return int(work._source_rank())
 

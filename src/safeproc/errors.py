@@ -19,7 +19,12 @@ __all__ = [
 
 
 class SafeprocError(Exception):
-    """The base of every error that safeproc defines."""
+    """The base of every error that safeproc defines.
+
+    `incomplete` is true where a weight update has failed after it began to write to this rank.
+    """
+
+    incomplete = False
 
 
 class RemoteError(SafeprocError):

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import faulthandler
 import logging
 import operator
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from . import rng
-from ._private_torch import register_backends
 from .broadcast import _declare_world_of_one as declare_world_of_one
 from .errors import SafeprocError
 from .process import checked_seed, install_fork_guard, is_pinned, loaded_pools, usable_cpus
@@ -136,19 +133,6 @@ def _publish(worker: Worker, siblings: int) -> None:
     os.environ.update({name: str(n) for name, n in place.items() if several or name in os.environ})
 
 
-@contextlib.contextmanager
-def _gloo_on(interface: str | None) -> Iterator[None]:
-    """Only for the groups made in the block: the user's own may span other hosts."""
-    if interface is None or "GLOO_SOCKET_IFNAME" in os.environ:
-        yield
-        return
-    os.environ["GLOO_SOCKET_IFNAME"] = interface
-    try:
-        yield
-    finally:
-        del os.environ["GLOO_SOCKET_IFNAME"]
-
-
 def _backend(device: torch.device) -> str:
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
 
@@ -156,30 +140,6 @@ def _backend(device: torch.device) -> str:
 def _join_group(worker: Worker, backend: str | None = None, **options: Any) -> None:
     backend = backend or _backend(worker.device)
     dist.init_process_group(backend, rank=worker.rank, world_size=worker.world_size, **options)
-
-
-def _exchange_places(
-    store: Any, rank: int, size: int, host: str, device: torch.device
-) -> tuple[list[str], bool]:
-    """Each rank's host, and whether each has a GPU of its own. NCCL refuses two ranks on one."""
-    gpu = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else ""
-    store.set(f"member/{rank}", f"{host} {gpu}")
-    members = [store.get(f"member/{each}").decode().split(" ") for each in range(size)]
-    hosts, gpus = zip(*members, strict=True)
-    return list(hosts), len(set(gpus) - {""}) == size
-
-
-def _second_group(store: Any, prefix: str, rank: int, size: int, own_gpus: bool) -> Any:
-    """torch's new_group can only take ranks of the default group."""
-    c10d: Any = dist
-    made, kinds = c10d.ProcessGroup(store, rank, size), c10d.ProcessGroup.BackendType
-    gloo = c10d.ProcessGroupGloo(c10d.PrefixStore(f"{prefix}/cpu/", store), rank, size)
-    backends = dict.fromkeys(("cpu", "cuda"), (kinds.GLOO, gloo))
-    if own_gpus and dist.is_nccl_available():
-        nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore(f"{prefix}/cuda/", store), rank, size)
-        backends["cuda"] = kinds.NCCL, nccl
-    register_backends(made, backends)
-    return made
 
 
 def _pick_device(device: Device | None, local_rank: int, siblings: int) -> torch.device:

@@ -41,6 +41,8 @@ def take(route, rank):
         )
         for name in [*names, "gather_object", "scatter_object"]
     }
+    for name in ("send", "receive"):
+        calls[name] = functools.partial(getattr(broadcast, f"{name}_weights"), transport=transport)
     return types.SimpleNamespace(route=route, rank=rank, **calls)
 
 

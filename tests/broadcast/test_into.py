@@ -1,5 +1,8 @@
 """Weight updates in place."""
 
+import logging
+import unittest.mock
+
 import numpy as np
 import pytest
 import torch
@@ -120,6 +123,7 @@ def nothing_is_written_unless_all_ranks_match(on):
     for text, second in [
         (r"b is torch.float32 \[2, 2\], but torch.float32 \[4\]", {"b": torch.zeros(2, 2)}),
         ("b is torch.int32", {"b": torch.zeros(4, dtype=torch.int32)}),
+        ("b is torch.bfloat16", {"b": torch.zeros(4).bfloat16()}),
         ("b is missing.*c is torch.float32", {"c": torch.zeros(4)}),
         ("b is a ndarray", {"b": np.zeros(4)}),
         ("b has no memory", {"b": freed}),
@@ -134,6 +138,32 @@ def nothing_is_written_unless_all_ranks_match(on):
         with pytest.raises(BroadcastError, match=f"rank 3 .*{text}") as caught:
             on.into(tree)
         assert caught.value.rank == 3 and is_filled(tree["a"], on.rank, 4)
+
+
+def wrappers_at_any_depth(on):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    alone = [torch.distributed.new_group([rank]) for rank in range(4)][on.rank]
+    ours = model(on.rank)
+    tree = torch.nn.Sequential(*ours)
+    if on.rank == 0:
+        tree[0], tree[1] = checkpoint_wrapper(tree[0]), torch.nn.DataParallel(tree[1])
+    elif on.rank < 3:
+        tree = torch.nn.parallel.DistributedDataParallel(tree, process_group=alone)
+        tree = tree.state_dict() if on.rank == 2 else torch.nn.ModuleDict({"_orig_mod": tree})
+    on.into(tree)
+    assert_same(ours.state_dict(), model(0).state_dict())
+
+
+def buffers_that_are_not_in_the_state_dict(on):
+    module = torch.nn.Module()
+    module.register_buffer("angles", ramp(4) + on.rank, persistent=False)
+    module.register_buffer("cache", torch.zeros(1 + on.rank % 2) + on.rank, persistent=False)
+    with unittest.mock.patch.object(logging.getLogger("safeproc.broadcast"), "warning") as warning:
+        on.into(module)
+    assert_same(module.angles, ramp(4))
+    assert module.cache[0] == (on.rank if on.rank % 2 else 0)
+    assert [call.args[1] for call in warning.mock_calls] == ["cache"] * (on.rank % 2)
 
 
 def the_shared_memory_is_one_ring(on):
@@ -155,5 +185,7 @@ def test_broadcast_into(route):
         buckets_bound_what_is_staged,
         inference_tensors,
         autograd_sees_the_write,
+        wrappers_at_any_depth,
+        buffers_that_are_not_in_the_state_dict,
     ]
     assert run_cases(route, [*cases, lambda on: "done"]) == ["done"] * 4

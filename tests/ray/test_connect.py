@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import safeproc
 from safeproc import broadcast
-from safeproc.ray import SafeActorMixin, _connect, _rendezvous, connect
+from safeproc.ray import SafeActorMixin, _connect, _members, connect
 
 from harness import wait_until
 from probes import Probe, strike, wait_for_file
@@ -93,7 +93,7 @@ def test_engines_whose_death_is_noticed_late_are_waited_for_if_they_restart(
 
 def test_an_engine_that_dies_after_it_arrived_is_waited_for(ray, start_actor, member, tmp_path):
     def is_listening():
-        return engines[0].call("run", lambda: bool(_rendezvous._listeners))
+        return engines[0].call("run", lambda: bool(_members._listeners))
 
     trainer = start_actor(member)
     with safeproc.launch(Probe, max_restarts=1) as engines, ThreadPoolExecutor(1) as pool:

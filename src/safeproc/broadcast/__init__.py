@@ -3,9 +3,8 @@
 They unpickle what the group's members send, as torch's do.
 """
 
-from . import _call, _channel, _wait
+from . import _call, _channel, _groups, _rendezvous, _wait
 from ._drop_ins import broadcast_object_list, broadcast_pyobj, recv_object_list, send_object_list
-from ._into import broadcast_into
 from ._objects import (
     all_gather_object,
     auto_transport,
@@ -13,8 +12,11 @@ from ._objects import (
     gather_object,
     scatter_object,
 )
+from ._weights import Shard, Update, broadcast_into, receive_weights, send_weights
 
 __all__ = [
+    "Shard",
+    "Update",
     "all_gather_object",
     "auto_transport",
     "broadcast_into",
@@ -22,13 +24,19 @@ __all__ = [
     "broadcast_object_list",
     "broadcast_pyobj",
     "gather_object",
+    "receive_weights",
     "recv_object_list",
     "scatter_object",
     "send_object_list",
+    "send_weights",
 ]
 
 # For safeproc's other parts.
 _seconds_of = _call.seconds_of
 _channel_of = _channel.channel_of
 _declare_world_of_one = _channel.declare_world_of_one
+_join = _rendezvous.join
+_new_listener, _open_store = _groups.new_listener, _groups.open_store
+_exchange_places, _new_group = _groups.exchange_places, _groups.new_group
+_gloo_at = _groups.gloo_at
 _Spinner = _wait.Spinner

@@ -19,12 +19,12 @@ from ..codec import _dump as dump, _Frames as Frames
 from ..errors import BroadcastError
 from ._channel import Channel, gather_plain
 from ._device import transfer
-from ._transport import EVERYONE, FAILED, Buffers, Incoming, Outgoing, Transport
+from ._transport import EVERYONE, FAILED, Incoming, Into, Outgoing, Transport
 
 Prepare = Callable[[Channel, Transport, int, float | None, Any], Any]
 
 # A tag is one of these plus 16 times the rank that the call names.
-EXPLAIN, BROADCAST, ALL_GATHER, GATHER, SCATTER, INTO, CONNECT, SEND = range(2, 10)
+EXPLAIN, BROADCAST, ALL_GATHER, GATHER, SCATTER, INTO, CONNECT, SEND, WEIGHTS = range(2, 11)
 _CALLS = {
     BROADCAST: "broadcast_object from rank {}",
     ALL_GATHER: "all_gather_object",
@@ -32,6 +32,7 @@ _CALLS = {
     SCATTER: "scatter_object from rank {}",
     INTO: "broadcast_into from rank {}",
     CONNECT: "auto_transport",
+    WEIGHTS: "a weight update",
 }
 _TRANSPORTS = ("auto", "shm", "group")
 
@@ -144,7 +145,7 @@ def exchange(
     tag: int,
     deadline: float | None,
     outgoing: Outgoing,
-    into: Buffers | None = None,
+    into: Into | None = None,
 ) -> Incoming:
     incoming = transport.exchange(tag, outgoing, deadline, into)
     if incoming is None:

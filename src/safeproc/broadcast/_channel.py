@@ -21,6 +21,7 @@ from ..shm import empty_pool
 from ..tensors import _accelerator_type as accelerator_type
 from ._device import DeviceTransport
 from ._gloo import GROUP_TAG, HOSTS_TAG
+from ._groups import group_of_mesh
 from ._shm import Host, host_key, new_address
 from ._transport import EVERYONE, Members, Transport
 from ._tree import TreeTransport
@@ -32,12 +33,12 @@ _world_of_one = False
 
 
 class Channel:
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, names: list[int] | None = None) -> None:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         known = private.registry().pg_group_ranks.get(group)
         # A group that torch does not know has no global ranks.
-        self.names: list[int] = (
+        self.names: list[int] = names or (
             sorted(known, key=known.__getitem__) if known else list(range(self.size))
         )
         self.places = {name: rank for rank, name in enumerate(self.names)}
@@ -46,6 +47,8 @@ class Channel:
         self.pair_locks: dict[tuple[int | None, int], threading.Lock] = {}  # by sender and receiver
         self.failure: SafeprocError | None = None
         self.route, self.obstacle = "shm", ""
+        self.hosts = list(range(self.size))  # each rank's leader, once that is known
+        self.weight_plans: dict[object, Any] = {}  # the one that was used last is last
         self.device_type: str | None = None  # of the tensors that go from device to device
         self._pid = os.getpid()
         if self.size > 1:
@@ -91,6 +94,7 @@ class Channel:
             if not any(problems):
                 first: dict[object, int] = {}
                 leaders = [first.setdefault(key, rank) for rank, (key, _) in enumerate(offers)]
+                self.hosts = leaders
                 near = {r: address for r, (key, address) in enumerate(offers) if key == offer[0]}
                 problem = ""
                 try:
@@ -186,12 +190,17 @@ def _new_channel(group: Any) -> Channel:
         if not _world_of_one:
             raise ValueError("there is no default process group: initialise one, or pass group=")
         return Channel(None)
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not a member of the group")
+    names = None
+    if hasattr(group, "get_coordinate"):
+        group, names = group_of_mesh(group)
+        if id(group) in _channels:
+            return _channels[id(group)]
     if not hasattr(group, "allgather"):
-        raise TypeError(f"group must be a process group, not {type(group).__name__}")
+        raise TypeError(f"group must be a process group or a mesh, not {type(group).__name__}")
     _watch_forks()
-    made = Channel(group)
+    made = Channel(group, names)
     channel = _channels.setdefault(id(group), made)
     if channel is made:
         weakref.finalize(group, _forget, id(group))

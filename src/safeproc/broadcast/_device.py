@@ -15,12 +15,14 @@ import torch.distributed as dist
 from .. import _private_torch as private
 from ..errors import BroadcastError, SafeprocError
 from ..shm import allocate
+from ._packed import as_bytes, fill
 from ._transport import (
     EVERYONE,
     FAILED,
     Buffers,
     Header,
     Incoming,
+    Into,
     Members,
     Outgoing,
     decode_message,
@@ -90,7 +92,7 @@ class DeviceTransport:
         self._device = device
 
     def exchange(
-        self, tag: int, outgoing: Outgoing, deadline: float | None, into: Buffers | None = None
+        self, tag: int, outgoing: Outgoing, deadline: float | None, into: Into | None = None
     ) -> Incoming | None:
         me, deadline = self._members.rank, self._members.deadline(deadline, time.monotonic())
         headers = self._all_gather(encode_message(header_of(tag, me, outgoing)), deadline)
@@ -103,8 +105,11 @@ class DeviceTransport:
             for payload in payloads:
                 frames: Buffers = payload.frames
                 if payload.sizes:
-                    frames = outgoing[payload.to] if origin == me else allocate(payload.sizes)
+                    ours = origin == me
+                    frames = as_bytes(outgoing[payload.to]) if ours else allocate(payload.sizes)
                     self._spread(frames, origin, deadline)
+                if into and isinstance(payload.to, tuple) and me in payload.to:
+                    fill(into[origin, payload.to], frames)
                 if origin != me and payload.to in (EVERYONE, me):
                     incoming[origin] = [*frames]
         return incoming

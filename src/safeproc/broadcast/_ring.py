@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..shm import Demand, populate, trim_later
+from ._packed import Packed
 from ._transport import Buffers
 
 # Between cores that share no cache, a line that a reader still has cached is slow to write. So the
@@ -51,7 +52,8 @@ class Ring:
         at = end = self._cursor[0] = self._next & -chunk if self._made == RING_SIZE else 0
         for batch in batches:
             for buffer in batch:
-                buffer = memoryview(buffer)
+                if not (is_packed := type(buffer) is Packed):
+                    buffer = memoryview(buffer)
                 while rest := len(buffer):
                     if at == end:
                         if unread * chunk == RING_SIZE:
@@ -62,7 +64,10 @@ class Ring:
                         at %= RING_SIZE
                         end = at + chunk
                     count = rest if rest < end - at else end - at
-                    memory[at : at + count] = buffer[:count]
+                    if is_packed:
+                        buffer[:count].write_to(memory[at : at + count])
+                    else:
+                        memory[at : at + count] = buffer[:count]
                     buffer, at = buffer[count:], (at + count + 63) & -64
                     if at == end:
                         for reader in readers:

@@ -23,7 +23,9 @@ MESSAGE_LIMIT = INLINE_LIMIT + 4096
 BATCH_SIZE = 8 << 20  # of a large payload; a relay passes one on while the next arrives
 
 Buffers = Sequence[Any]  # flat, and of bytes
-Outgoing = Mapping[int, Buffers]  # frames by their receiver, which may be EVERYONE
+To = int | tuple[int, ...]  # a rank, EVERYONE, or several ranks that have room for the frames
+Outgoing = Mapping[Any, Buffers]  # frames by their `To`
+Into = Mapping[tuple[int, tuple[int, ...]], Buffers]  # that room, by sender and receivers
 Incoming = dict[int, list[Any]]  # frames by their sender
 
 
@@ -31,7 +33,7 @@ class Payload(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     """A small payload has its frames. A large one has their sizes, and the bytes follow."""
 
     origin: int
-    to: int
+    to: To
     frames: list[bytearray]
     sizes: Sequence[int] = ()
     size: int = 0  # of them all, each padded to 64 bytes
@@ -52,7 +54,7 @@ def header_of(tag: int, origin: int, outgoing: Outgoing) -> Header:
         size = 0
         for frame in frames:  # with cold caches, a plain loop is faster than `sum` and `map`
             size += (len(frame) + 63) & -64
-        if size > INLINE_LIMIT:
+        if size > INLINE_LIMIT or type(to) is tuple:
             payloads.append(Payload(origin, to, [], [len(frame) for frame in frames], size))
         elif to == EVERYONE:
             common[origin] = frames
@@ -61,12 +63,20 @@ def header_of(tag: int, origin: int, outgoing: Outgoing) -> Header:
     return tag, common, payloads
 
 
+def delivery_order(origin: int, to: To, size: int) -> tuple[int, int, To]:
+    """All ranks take their payloads in this order, so none waits in a circle.
+
+    Where half of the ranks send to the other half, it keeps each sender at another receiver.
+    """
+    return (origin + (to if isinstance(to, int) else to[0])) % max(size // 2, 1), origin, to
+
+
 def split(buffers: Buffers, size: int) -> Iterator[list[memoryview]]:
     """The buffers in batches of `size` bytes. Each counts as padded, to keep copies aligned."""
     run: list[memoryview] = []
     room = size
     for buffer in buffers:
-        rest = memoryview(buffer)
+        rest = buffer if hasattr(buffer, "write_to") else memoryview(buffer)
         while len(rest) >= room:
             yield [*run, rest[:room]]
             rest, run, room = rest[room:], [], size
@@ -89,12 +99,12 @@ def scatter(block: Any, pieces: Buffers) -> None:
 
 class Transport(Protocol):
     def exchange(
-        self, tag: int, outgoing: Outgoing, deadline: float | None, into: Buffers | None = None
+        self, tag: int, outgoing: Outgoing, deadline: float | None, into: Into | None = None
     ) -> Incoming | None:
         """The others' frames for this rank, or None on all ranks if a tag differs or is FAILED.
 
-        Received buffers are writable and the caller's to keep. `into` offers buffers of the right
-        sizes for a large payload. After an exception the transport is out of step.
+        Received buffers are writable and the caller's to keep. Payloads for several ranks go
+        `into` their room instead, and may be `Packed`. An exception leaves the ranks out of step.
         """
 
     def abort(self, error: SafeprocError) -> None:

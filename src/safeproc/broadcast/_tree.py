@@ -17,6 +17,7 @@ from ..errors import SafeprocError
 from ..shm import allocate
 from ._gloo import GlooConnection
 from ._monitor import Monitor
+from ._packed import as_bytes, fill, room_for
 from ._shm import ALARM, PROGRESS, WAITING_FOR, Host, ShmConnection
 from ._transport import (
     BATCH_SIZE,
@@ -27,10 +28,13 @@ from ._transport import (
     Buffers,
     Header,
     Incoming,
+    Into,
     Members,
     Outgoing,
     Payload,
+    To,
     decode_message,
+    delivery_order,
     encode_message,
     header_of,
     split,
@@ -67,6 +71,10 @@ def routes(rank: int, leaders: Sequence[int]) -> tuple[list[int], list[int]]:
     return [*local, *heads[2 * place + 1 : 2 * place + 3], *parents], hops
 
 
+def _ranks(to: To) -> tuple[int, ...]:
+    return (to,) if isinstance(to, int) else to
+
+
 class TreeTransport:
     """`host` has the ranks that share this one's leader, if there are any. `tag` is gloo's."""
 
@@ -91,7 +99,7 @@ class TreeTransport:
             connection.start(self._monitor)
 
     def exchange(
-        self, tag: int, outgoing: Outgoing, deadline: float | None, into: Buffers | None = None
+        self, tag: int, outgoing: Outgoing, deadline: float | None, into: Into | None = None
     ) -> Incoming | None:
         me, parent, children, state = self._place
         self._monitor.deadline = deadline
@@ -146,7 +154,8 @@ class TreeTransport:
             onward = [
                 each
                 for each in payloads + passing
-                if toward[each.origin] != rank and (each.to == EVERYONE or toward[each.to] == rank)
+                if toward[each.origin] != rank
+                and (each.to == EVERYONE or any(toward[to] == rank for to in _ranks(each.to)))
             ]
             return encode_message((tag, news, onward))
 
@@ -201,32 +210,49 @@ class TreeTransport:
         self._state[WAITING_FOR] = 0
 
     def _deliver(
-        self, payloads: list[Payload], outgoing: Outgoing, into: Buffers | None, incoming: Incoming
+        self, payloads: list[Payload], outgoing: Outgoing, into: Into | None, incoming: Incoming
     ) -> None:
-        """All ranks take the payloads in the same order, so none waits in a circle."""
-        me, local = self._rank, self._local
+        me = self._rank
         if len(payloads) > 1:
-            payloads.sort(key=lambda payload: (payload.origin, payload.to))
+            payloads.sort(key=lambda each: delivery_order(each.origin, each.to, len(self._toward)))
         for payload in payloads:
             origin, to = payload.origin, payload.to
             if not payload.size:
                 if to == me:
                     incoming[origin] = payload.frames
                 continue
-            if origin in local and to in local:
-                continue  # a leader passes on the header, but the bytes go straight across
             source = None if origin == me else self._next_hop(origin)
-            sinks: list[Connection] = []
-            if to == EVERYONE:
-                sinks += [each for each in self._remote if each is not source]
-                if type(source) is not ShmConnection:
-                    sinks += local.values()
-            elif to != me:
-                sinks.append(self._next_hop(to))
-            buffers = outgoing[to] if source is None else into or allocate(payload.sizes)
-            self._stream(buffers, payload.size, source, sinks)
-            if source is not None and to in (EVERYONE, me):
-                incoming[origin] = [*buffers]
+            sinks = self._sinks(to, source)
+            if isinstance(to, tuple) and (source is None or me in to):
+                buffers = outgoing[to] if source is None else (into or {})[origin, to]
+                self._stream_packed(buffers, payload.size, source, sinks)
+            elif source is None:
+                self._stream(outgoing[to], payload.size, source, sinks)
+            elif (is_ours := to in (EVERYONE, me)) or sinks:
+                self._stream(buffers := allocate(payload.sizes), payload.size, source, sinks)
+                if is_ours:
+                    incoming[origin] = [*buffers]
+            buffers = ()  # so that the pool can give the same memory to the next payload
+
+    def _sinks(self, to: To, source: Any) -> list[Connection]:
+        """Where a payload goes from here. A writer on this host reaches its other ranks itself."""
+        hops: Iterable[Connection] = self._connections.values()
+        if to != EVERYONE:
+            hops = dict.fromkeys(self._next_hop(rank) for rank in _ranks(to) if rank != self._rank)
+        if type(source) is ShmConnection:
+            return [each for each in self._remote if each in hops]
+        return [each for each in hops if each is not source]
+
+    def _stream_packed(self, buffers: Buffers, size: int, source: Any, sinks: list[Any]) -> None:
+        """Only a ring can take a `Packed` as it is, and only from or to its own rank."""
+        if source is None:
+            is_local = all(type(sink) is ShmConnection for sink in sinks)
+            self._stream(buffers if is_local else as_bytes(buffers), size, source, sinks)
+        elif type(source) is ShmConnection and not sinks:
+            self._stream(buffers, size, source, sinks)
+        else:
+            self._stream(frames := room_for(buffers), size, source, sinks)
+            fill(buffers, frames)
 
     def _next_hop(self, rank: int) -> Any:
         return self._connections[rank if rank in self._local else self._toward[rank]]

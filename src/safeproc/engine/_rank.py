@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .. import worker
 from .._private_cpython import forget_multiprocessing_parent, join_threads
+from ..broadcast import _exchange_places as exchange_places, _gloo_at as gloo_at
 from ..process import set_title, update_environment, write_stacks_to
 from ..shm import Arena, ArenaReader
 from ._link import Link
@@ -20,6 +21,8 @@ from ._output import redirect_output
 from ._plan import Plan, Recipe
 from ._server import Server
 from ._setup import Peers, pin_cpus
+
+_LOOPBACK = "127.0.0.1"
 
 
 class Descriptors(NamedTuple):
@@ -74,12 +77,12 @@ class Rank:
         if plan.process_group:
             # NCCL refuses two ranks on one GPU, and all ranks need the same backend.
             if plan.hides_devices:
-                own_gpus = worker._exchange_places(store, rank, size, "local", device)[1]
+                own_gpus = exchange_places(store, rank, size, "local", device)[1]
             else:
                 own_gpus = len({d for d in plan.devices if d.type == "cuda"}) == size
-            with worker._gloo_on("lo"):
+            with gloo_at(_LOOPBACK):
                 worker._join_group(me, None if own_gpus else "gloo", store=store)
-        return Peers(rank, size, size, store if size > 1 else None, "lo")
+        return Peers(rank, size, size, store if size > 1 else None, _LOOPBACK)
 
 
 def _shed_inheritance() -> None:

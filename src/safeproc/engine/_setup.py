@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
-from .. import worker
+import torch.distributed as dist
+
+from ..broadcast import _new_group as new_group
 from ..process import cpu_share, pin_to
 from ._plan import Plan
 
@@ -18,7 +21,7 @@ class Peers:
     world_size: int
     on_host: int  # how many of the ranks, this one included
     store: Any = None
-    interface: str | None = None  # for gloo
+    address: str | None = None  # at which gloo listens
 
     def group_for_batches(self, names: list[str]) -> Any:
         """The steps' own group, since the engine's may be absent or in use on another thread."""
@@ -31,8 +34,8 @@ class Peers:
         each = [self.store.get(f"batched/{rank}").decode() for rank in range(self.world_size)]
         if len(set(each)) > 1:
             raise TypeError(f"all ranks need the same batched methods, not {' and '.join(each)}")
-        with worker._gloo_on(self.interface):
-            return worker._second_group(self.store, "batches", self.rank, self.world_size, False)
+        store = dist.PrefixStore("batches", self.store)  # type: ignore[attr-defined]
+        return new_group(store, self.rank, self.world_size, self.address, False, math.inf)
 
 
 def pin_cpus(plan: Plan, rank: int, local_rank: int, on_host: int) -> int | None:

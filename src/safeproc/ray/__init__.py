@@ -7,9 +7,9 @@ from typing import Any
 
 from ._connect import connect
 from ._hook import runtime_env, setup_hook
+from ._members import group
 from ._mixin import SafeActorMixin
 from ._payloads import pack
-from ._rendezvous import group
 
 __all__ = ["SafeActorMixin", "connect", "group", "pack", "runtime_env", "setup_hook"]
 

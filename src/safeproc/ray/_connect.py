@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..errors import DeadlineError, RemoteError, WorkerDiedError
-from . import _rendezvous
+from . import _members
 from ._extra import import_ray
+from ._members import LONGEST_SECONDS, Node, Rendezvous
 from ._payloads import agree_with_rays_pickler
 from ._private_ray import CALL_METHOD
-from ._rendezvous import LONGEST_SECONDS, Node, Rendezvous
 from ._resources import bootstrap_actor
 
 _default_groups: weakref.WeakSet[Any] = weakref.WeakSet()  # made here, so they may be replaced
@@ -50,7 +50,7 @@ def connect(
     from ..broadcast import _seconds_of as seconds_of
     from ..process import checked_seed
 
-    members = list(_members(actors))
+    members = list(_members_of(actors))
     if not members:
         raise ValueError("connect needs at least one actor")
     if len({member.identity for member in members}) < len(members):
@@ -64,7 +64,7 @@ def connect(
     deadline = time.monotonic() + seconds
 
     # Nobody waits for anybody until all have shown that they are there.
-    callers_node = _rendezvous.this_node()
+    callers_node = _members.this_node()
     for _ in range(2):  # one that came early may have died while the last was awaited
         arrivals = _run_everywhere(members, deadline, _arrive, name, callers_node)
     nodes, port = [node for node, _ in arrivals], arrivals[0][1]
@@ -73,7 +73,7 @@ def connect(
     _run_everywhere(members, time.monotonic() + left, _join, rendezvous, nodes)
 
 
-def _members(actors: Iterable[Any]) -> Iterator[_Member]:
+def _members_of(actors: Iterable[Any]) -> Iterator[_Member]:
     from ..engine import EngineHandle
 
     ray = import_ray()
@@ -139,8 +139,8 @@ def _arrive(rank: int, name: str | None, callers_node: Node) -> tuple[Node, int]
     if name is None and worker._current is None:
         bootstrap_actor()
     # A local engine is no Ray worker, but it is where its owner is.
-    node = _rendezvous.this_node() if import_ray().is_initialized() else callers_node
-    return node, _rendezvous.listen(node) if rank == 0 else 0
+    node = _members.this_node() if import_ray().is_initialized() else callers_node
+    return node, _members.listen(node) if rank == 0 else 0
 
 
 def _join(rank: int, rendezvous: Rendezvous, nodes: list[Node]) -> None:
@@ -148,6 +148,6 @@ def _join(rank: int, rendezvous: Rendezvous, nodes: list[Node]) -> None:
 
     if rendezvous.name is None and dist.is_initialized():
         dist.destroy_process_group()
-    _rendezvous.join(rendezvous, rank, nodes[rank])
+    _members.join(rendezvous, rank, nodes[rank])
     if rendezvous.name is None:
         _default_groups.add(dist.group.WORLD)

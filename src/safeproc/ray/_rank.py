@@ -16,11 +16,11 @@ import sys
 from typing import TYPE_CHECKING
 
 from ..process import StackFile, birth_time, update_environment, write_stacks_to
-from . import _rendezvous
+from . import _members
 from ._extra import import_ray
 from ._hook import prepare_process
+from ._members import Node, Rendezvous
 from ._payloads import agree_with_rays_pickler
-from ._rendezvous import Node, Rendezvous
 from ._resources import bootstrap_actor
 
 if TYPE_CHECKING:
@@ -72,14 +72,16 @@ class EngineRank:
         return f"{self._name} rank {self._rank}"
 
     def arrive(self, hosting: bool) -> Place:
+        from ..broadcast import _new_listener as new_listener
+
         context, pid = import_ray().get_runtime_context(), os.getpid()
         # Beside Ray's own logs, since it has to outlast a crash.
         logs = os.path.join(context.get_temp_dir(), context.get_session_name(), "logs")
         path = os.path.join(logs, f"safeproc-stacks-{context.get_worker_id()}.txt")
         write_stacks_to(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-        self._node = _rendezvous.this_node()
-        self._listener = _rendezvous.new_listener(self._node)
-        ports = self._listener.getsockname()[1], _rendezvous.listen(self._node) if hosting else 0
+        self._node = _members.this_node()
+        self._listener = new_listener(self._node.address)
+        ports = self._listener.getsockname()[1], _members.listen(self._node) if hosting else 0
         return Place(self._node, pid, birth_time(pid), path, *ports)
 
     def serve(self, plan: Plan, rendezvous: Rendezvous, token: bytes) -> None:
@@ -98,10 +100,9 @@ class EngineRank:
         me = bootstrap_actor(plan.devices[rank], plan.threads)
         peers, local_rank = Peers(rank, size, 1), 0
         if size > 1 or plan.process_group:
-            store, hosts = _rendezvous.join(rendezvous, rank, self._node, plan.process_group)
+            store, hosts = _members.join(rendezvous, rank, self._node, plan.process_group)
             local_rank, on_host = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-            interface = _rendezvous.interface_of(self._node.address)
-            peers = Peers(rank, size, on_host, store if size > 1 else None, interface)
+            peers = Peers(rank, size, on_host, store if size > 1 else None, self._node.address)
         threads = me.threads
         if pinned := pin_cpus(plan, rank, local_rank, peers.on_host):
             threads = plan.threads or pinned

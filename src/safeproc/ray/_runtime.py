@@ -18,10 +18,10 @@ from ..engine import INLINE_LIMIT, Body, Death, Plan, Watcher, log_levels, to_bo
 from ..process import describe_exit, is_stopped, read_at_start
 from . import _placement
 from ._extra import import_ray
+from ._members import LONGEST_SECONDS, Rendezvous, this_node
 from ._payloads import InObjectStore, agree_with_rays_pickler
 from ._private_ray import session
 from ._rank import EngineRank, Place
-from ._rendezvous import LONGEST_SECONDS, Rendezvous, this_node
 
 ray = import_ray()
 

@@ -1,0 +1,125 @@
+"""Process groups beside torch's own, whose `new_group` can take only ranks of the default group."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import socket
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _private_torch as private
+from ..errors import BroadcastError, DeadlineError
+
+LONGEST_SECONDS = 1e6  # a store's timeout overflows on much more
+
+_INTERFACE = "GLOO_SOCKET_IFNAME"
+_CONNECT_SECONDS = 10.0  # at least, once all members have come
+
+_c10d: Any = dist
+_mesh_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]
+_mesh_groups = weakref.WeakKeyDictionary()  # by the default group, and then by their ranks
+
+
+def new_listener(host: str, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def open_store(host: str, port: int, seconds: float, listener: socket.socket | None) -> Any:
+    """Rank 0 hands over its `listener`, since torch's own would listen on every interface."""
+    return _c10d.TCPStore(
+        host,
+        port,
+        is_master=listener is not None,
+        timeout=datetime.timedelta(seconds=min(seconds, LONGEST_SECONDS)),
+        wait_for_workers=False,
+        master_listen_fd=listener and listener.detach(),
+    )
+
+
+def exchange_places(
+    store: Any, rank: int, size: int, host: str, device: torch.device
+) -> tuple[list[str], bool]:
+    """Each rank's host, and whether each has a GPU of its own. NCCL refuses two ranks on one."""
+    gpu = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else ""
+    keys = [f"member/{each}" for each in range(size)]
+    store.set(keys[rank], f"{host} {gpu}")
+    try:
+        members = [store.get(key).decode().split(" ") for key in keys]
+    except _c10d.DistStoreError:
+        late = [each for each, key in enumerate(keys) if not store.check([key])]
+        raise DeadlineError(f"the new group timed out waiting for ranks {late}", late) from None
+    hosts, gpus = zip(*members, strict=True)
+    return list(hosts), len(set(gpus) - {""}) == size
+
+
+def new_group(
+    store: Any, rank: int, size: int, address: str | None, own_gpus: bool, seconds: float
+) -> Any:
+    """gloo listens at `address`. `seconds` limit its connecting, and not the later calls."""
+    made, kinds = _c10d.ProcessGroup(store, rank, size), _c10d.ProcessGroup.BackendType
+    limit = datetime.timedelta(seconds=min(max(seconds, _CONNECT_SECONDS), LONGEST_SECONDS))
+    address = None if _INTERFACE in os.environ else address
+    gloo = private.new_gloo(_c10d.PrefixStore("cpu/", store), rank, size, address, limit)
+    private.set_backend_timeout(gloo, dist.default_pg_timeout)
+    backends = dict.fromkeys(("cpu", "cuda"), (kinds.GLOO, gloo))
+    if own_gpus and dist.is_nccl_available():
+        nccl = _c10d.ProcessGroupNCCL(_c10d.PrefixStore("cuda/", store), rank, size)
+        backends["cuda"] = kinds.NCCL, nccl
+    private.register_backends(made, backends)
+    return made
+
+
+def form_group(store: Any, rank: int, size: int, address: str | None, deadline: float) -> Any:
+    """It has NCCL too if every member is using a GPU of its own."""
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    try:
+        own_gpus = exchange_places(store, rank, size, "", device)[1]
+        group = new_group(store, rank, size, address, own_gpus, deadline - time.monotonic())
+    except RuntimeError as error:
+        raise BroadcastError(f"a rank was lost while the group was forming: {error}") from error
+    store.set_timeout(dist.default_pg_timeout)
+    return group
+
+
+@contextlib.contextmanager
+def gloo_at(address: str) -> Iterator[None]:
+    """For `init_process_group`, whose gloo would go by the host's name, often to loopback."""
+    import psutil
+
+    found = [
+        name for name, each in psutil.net_if_addrs().items() if address in (a[1] for a in each)
+    ]
+    if not found or _INTERFACE in os.environ:
+        yield
+        return
+    os.environ[_INTERFACE] = found[0]
+    try:
+        yield
+    finally:
+        del os.environ[_INTERFACE]  # the user's own groups may span other hosts
+
+
+def group_of_mesh(mesh: Any) -> tuple[Any, list[int] | None]:
+    """The group of all its ranks, and their global ranks if torch does not know that group."""
+    if mesh.get_coordinate() is None:
+        raise ValueError("this rank is not a member of the mesh")
+    world, ranks = private.default_group(), sorted(mesh.mesh.flatten().tolist())
+    for dim in range(mesh.ndim):
+        if mesh.size(dim) == len(ranks):
+            return mesh.get_group(dim), None
+    if len(ranks) == world.size():
+        return world, None
+    groups, key = _mesh_groups.setdefault(world, {}), tuple(ranks)
+    if key not in groups:
+        store = _c10d.PrefixStore(f"safeproc/mesh/{ranks}", world.get_group_store())
+        deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
+        groups[key] = form_group(store, ranks.index(world.rank()), len(ranks), None, deadline)
+    return groups[key], ranks

@@ -1,0 +1,108 @@
+"""Carries out one rank's part of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...codec import _region_of as region_of, _view_of as view_of
+from .._channel import Channel
+from .._device import transfer
+from .._packed import Packed, is_flat
+from .._transport import EVERYONE, Into, Outgoing, delivery_order
+from ._offer import Entry
+from ._plan import Piece, Round, Route, device_hops
+
+Exchange = Callable[[Outgoing, Into], object]
+TensorsOf = Callable[[str], Sequence[torch.Tensor]]
+
+
+class OwnPiece(NamedTuple):
+    """A piece, by its place in one of this rank's tensors."""
+
+    key: str
+    box_index: int
+    slices: tuple[slice, ...] | None  # None is all of that box
+    start: int
+    stop: int
+    dtype: torch.dtype
+
+
+OwnRound = list[tuple[Route, list[OwnPiece]]]
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
+    return dtype
+
+
+def own_part(plan: list[Round], rank: int, size: int, entries: dict[str, Entry]) -> list[OwnRound]:
+    def own(piece: Piece) -> OwnPiece:
+        boxes = entries[piece.key].boxes
+        index = 0 if len(boxes) == 1 else [*map(piece.box.overlaps, boxes)].index(True)
+        slices = None
+        if piece.box != boxes[index]:
+            sides = zip(*piece.box, boxes[index].offset, strict=True)
+            slices = tuple(slice(at - base, at - base + n) for at, n, base in sides)
+        return OwnPiece(piece.key, index, slices, piece.start, piece.stop, dtype_named(piece.dtype))
+
+    def in_order(routes: Round) -> list[Route]:
+        ours = (each for each in routes if rank == each.sender or rank in each.receivers)
+        return sorted(ours, key=lambda each: delivery_order(each.sender, each.receivers, size))
+
+    return [[(route, [*map(own, each[route])]) for route in in_order(each)] for each in plan]
+
+
+@torch.inference_mode()  # the only mode that may write to every tensor
+def move(channel: Channel, routes: OwnRound, tensors_of: TensorsOf, exchange: Exchange) -> None:
+    """One round. Its exchange also shows that no rank has given up before a device transfer."""
+    outgoing, into, on_device = {}, {}, []
+    for route, pieces in routes:
+        if route.on_device:
+            on_device.append((route, [_packed(piece, tensors_of) for piece in pieces]))
+        elif route.sender == channel.rank:
+            outgoing[route.receivers] = [_buffer(piece, tensors_of) for piece in pieces]
+        else:
+            into[route.sender, route.receivers] = [_buffer(piece, tensors_of) for piece in pieces]
+    exchange(outgoing, into)
+    for route, parts in on_device:
+        _move_on_device(channel, route, parts)
+
+
+def _packed(piece: OwnPiece, tensors_of: TensorsOf) -> Packed:
+    tensor = tensors_of(piece.key)[piece.box_index]
+    box = tensor if piece.slices is None else tensor[piece.slices]
+    return Packed(box, piece.dtype, piece.start, piece.stop)
+
+
+def _buffer(piece: OwnPiece, tensors_of: TensorsOf) -> Any:
+    """The tensor's own bytes, where they are the ones that travel."""
+    part = _packed(piece, tensors_of)
+    if not (part.tensor.is_cpu and is_flat(part.tensor, part.dtype)):
+        return part
+    itemsize = part.dtype.itemsize
+    return view_of(region_of(part.tensor))[part.start * itemsize : part.stop * itemsize]
+
+
+def _move_on_device(channel: Channel, route: Route, parts: list[Packed]) -> None:
+    me, group = channel.rank, channel.members.group()
+    device = torch.empty(0, device=channel.device()).device  # with its index
+    flats, staged = [], []
+    for part in parts:
+        if part.tensor.device == device and is_flat(part.tensor, part.dtype):
+            flats.append(part.own_bytes())
+        else:
+            flats.append(torch.empty(len(part), dtype=torch.uint8, device=device))
+            staged.append((part, flats[-1]))
+    for part, flat in staged if me == route.sender else ():
+        part.pack(flat)
+    if len(route.receivers) == channel.size - 1:
+        transfer(group, flats, route.sender, EVERYONE)
+    else:
+        for hop in device_hops(route, channel.hosts):
+            if me in hop:
+                transfer(group, flats, *hop)
+    for part, flat in staged if me != route.sender else ():
+        part.unpack(flat)
