@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -39,7 +40,7 @@ def launch(
     process_group: bool | Literal["auto"] = "auto",
     cpus: Sequence[Iterable[int] | str | int] | str | None = None,
     max_concurrency: int = 1,
-    max_queued_bytes: int = 1 << 30,
+    max_queued_bytes: int | None = 1 << 30,
     on_failure: Callable[[SafeprocError], object] | None = None,
     on_restart: Callable[[EngineGroup], object] | None = None,
 ) -> EngineGroup:
@@ -59,6 +60,7 @@ def launch(
     devices = list(device) if isinstance(device, list | tuple) else [device] * world_size
     if len(devices) != world_size:
         raise ValueError(f"{len(devices)} devices do not fit a world_size of {world_size}")
+    room = sys.maxsize if max_queued_bytes is None else max_queued_bytes
     plan = Plan(
         name=_engine.checked_name(name, engine),
         marks_output=name is not None,
@@ -73,7 +75,7 @@ def launch(
         max_concurrency=worker._at_least(1, "max_concurrency", max_concurrency),
         start_timeout=math.inf if start_timeout is None else seconds_of(start_timeout),
         max_restarts=worker._at_least(0, "max_restarts", max_restarts),
-        max_queued_bytes=worker._at_least(1, "max_queued_bytes", max_queued_bytes),
+        max_queued_bytes=worker._at_least(1, "max_queued_bytes", room),
     )
     hooks = {"initializer": initializer, "on_failure": on_failure, "on_restart": on_restart}
     for keyword, function in hooks.items():

@@ -4,11 +4,13 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import signal
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -292,3 +294,60 @@ def test_the_decorator_stacks_with_others_and_refuses_what_is_no_step():
     for wrong in (Probe.later, Probe.count, Probe.count_later, functools.partial(itertools.count)):
         with pytest.raises(TypeError, match="method"):
             safeproc.batched(wrong)
+
+
+def test_arguments_that_the_ranks_have_taken_make_room():
+    class Engine:
+        @safeproc.batched
+        def hold(self, requests):
+            time.sleep(0.001)
+
+        def later(self, _):
+            self.future = concurrent.futures.Future()
+            return self.future
+
+        def resolve(self, _):
+            self.future.set_result(1)
+
+    with safeproc.launch(Engine, world_size=2, max_queued_bytes=2000) as engines:
+        one = engines.options(reply=0, timeout=30)
+        held, later = [one.submit("hold", n) for n in range(3)], one.submit("later", 0)
+        one.call("resolve", 0)
+        assert later.result() == 1 and engines.stats().bytes_waiting == 0
+        assert all(future.cancel() for future in held)
+
+
+def test_state_is_dropped_on_every_rank_however_a_request_ends():
+    class Engine:
+        def __init__(self):
+            self.blocks = weakref.WeakSet()
+
+        def in_use(self):
+            return len(self.blocks)
+
+        @safeproc.batched
+        def step(self, requests):
+            for request in requests:
+                request.state = request.state or threading.Event()
+                self.blocks.add(request.state)
+                if dist.get_rank() == 0:
+                    request.args[0](request)
+
+    ends = [lambda r: r.fail(KeyError), lambda r: 1 / 0, lambda r: r.send(threading.Lock())]
+    ends += [lambda r: r.finish(), lambda r: (r.send(1), r.finish())]
+    with safeproc.launch(Engine, world_size=2, initializer=gc.disable) as engines:
+        for end in ends:
+            with pytest.raises(RemoteError):
+                list(engines.stream("step", end))
+            wait_until(lambda: engines.call("in_use") == [0, 0])
+
+
+def test_a_mark_that_cannot_be_seen_is_named():
+    class Engine:
+        @staticmethod
+        @safeproc.batched
+        def step(requests):
+            list(requests)
+
+    with safeproc.launch(Engine) as engines, pytest.raises(RemoteError, match="as a plain call"):
+        engines.call("step", 1)

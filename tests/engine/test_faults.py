@@ -48,7 +48,7 @@ CELLS = [
 
 @pytest.fixture
 def marker(tmp_path):
-    return tmp_path / "struck"
+    return tmp_path / "interrupts"
 
 
 def skip_ahead_when(monkeypatch, stuck):

@@ -190,3 +190,27 @@ def test_no_stream_ends_quietly_across_a_restart(monkeypatch):
             with pytest.raises(WorkerDiedError):
                 list(stream)
             killer.join()
+
+
+def test_a_log_handler_may_use_the_engines_and_holds_up_no_deadline():
+    states, release = [], threading.Event()
+
+    class Handler(logging.Handler):
+        def emit(self, record):
+            states.append(engines.health()[0].state)
+            release.wait(60)
+
+    def on_restart(_):
+        states.append(signal.SIGPIPE in signal.pthread_sigmask(signal.SIG_BLOCK, []))
+
+    with safeproc.launch(Probe, max_restarts=1, on_restart=on_restart) as engines:
+        logging.getLogger("safeproc").addHandler(handler := Handler())
+        try:
+            engines.restart()
+            assert engines.call("echo", 1) == [1]
+            with pytest.raises(DeadlineError):
+                engines.options(timeout=0.05).call("run", time.sleep, 0.5)
+            assert len(states) == 2 and False in states
+        finally:
+            release.set()
+            logging.getLogger("safeproc").removeHandler(handler)

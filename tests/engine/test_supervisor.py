@@ -38,7 +38,7 @@ class Rank:
         command = self.unread.popleft()
         if command.action in (protocol.BUILD, CALL, OPEN):
             self.open[command.id] = command
-            if command.large:
+            if command.report_taken:
                 self.replies.append(Reply(command.id, protocol.TAKEN))
         elif command.action == protocol.CREDIT and command.id in self.open:
             self.open[command.id] = command

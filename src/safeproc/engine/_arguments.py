@@ -101,7 +101,9 @@ def _checked_cpu_set(given: Any) -> list[int]:
         for part in given.split(","):
             if not (span := re.fullmatch(r"\s*(\d{1,4})\s*(?:-\s*(\d{1,4})\s*)?", part)):
                 raise ValueError(f'write a set of CPUs like "0-3,8", not {given!r}')
-            cpus.update(range(int(span[1]), int(span[2] or span[1]) + 1))
+            if not (numbers := range(int(span[1]), int(span[2] or span[1]) + 1)):
+                raise ValueError(f"the range of CPUs {part.strip()} runs backwards")
+            cpus.update(numbers)
     else:
         for cpu in given if isinstance(given, Iterable) else [given]:
             cpus.add(worker._at_least(0, "a CPU's number", cpu))

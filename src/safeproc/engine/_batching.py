@@ -14,7 +14,7 @@ from typing import Any
 from ..broadcast import all_gather_object
 from ..errors import BroadcastError
 from ._link import Link
-from ._protocol import DROPPED, STEPS, VALUE, Command, Reply
+from ._protocol import DROPPED, STEPS, TAKEN, VALUE, Command, Reply
 from ._request import Request
 
 _REPORT_SECONDS = 0.05  # between two signs of life from steps that have nothing else to send
@@ -52,6 +52,7 @@ class Batches:
                 self._ended[command.id] = reply.status
         else:
             self.requests[command.id] = request
+            self._outbox.append(Reply(command.id, TAKEN))
 
     def give_credit(self, request: Request, credit: int) -> None:
         request._credit = credit
@@ -91,7 +92,7 @@ class Batches:
         if shared and self.paused:
             return
         if shared and self._unagreed:
-            self.agree(0)
+            self.agree(0)  # a new request may have failed on one rank; no command is agreed on here
         runnable = self._runnable(shared)
         for name, method in self.methods.items() if runnable else ():
             if requests := [request for request in runnable if request._command.method == name]:
@@ -122,7 +123,7 @@ class Batches:
                 self._drop(request, end := request._end or Reply(request.id, DROPPED))
                 if shared:
                     self._ended[request.id] = end.status
-            elif shared and (request._paired or request._sent >= request._credit):
+            elif shared and (request._all_send or request._sent >= request._credit):
                 self._counts[request.id] = request._sent
         self._steps += 1
         # The owner's work would compete with the exchange, so that comes first. But after an
@@ -141,7 +142,7 @@ class Batches:
         for id in sorted(self.requests.keys() & set().union(*all_counts)):
             request, counts = self.requests[id], [each.get(id, 0) for each in all_counts]
             request._sent = max(counts)
-            if request._paired and min(counts) != request._sent:
+            if request._all_send and min(counts) != request._sent:
                 text = f"the ranks have sent different numbers of items, {counts}"
                 self._disagree(request, f"{text}; options(reply=) takes one rank's")
 

@@ -42,7 +42,7 @@ class Call:
     error: BaseException | None = None  # of a build
     asked_at = 0.0  # when it was sent, or last got credit
     delivered = 0  # items
-    suspect: Outcome | None = None  # a failure that waits a moment for a better one
+    tentative: Outcome | None = None  # a failure that waits a moment for a better one
 
     def __init__(
         self, action: int, method: str, ranks: Sequence[int], reply: int, batched: bool
@@ -108,6 +108,9 @@ class Call:
         if any(self.items.values()):
             ended = [rank for rank, queue in self.items.items() if not queue]
             text = f"{self.method} ended on ranks {ended}, but not on the others of {name}"
+            if self.batched:
+                text = f"ranks {ended} sent fewer items of {self.method} than the others of {name}"
+                text += "; options(reply=) takes one rank's"
             return Outcome(error=RemoteError(text, ended[0])), True
         return self.values(), True
 
@@ -118,4 +121,4 @@ class Call:
 
     def only_values_so_far(self, latest: Reply) -> bool:
         """The usual case, in which there is nothing to judge."""
-        return latest.status == VALUE and self.suspect is None and not self.is_stream
+        return latest.status == VALUE and self.tentative is None and not self.is_stream

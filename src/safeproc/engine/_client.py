@@ -31,7 +31,8 @@ class Client:
         self.batched: frozenset[str] = frozenset()  # the names of those methods
         self.restoring: dict[int, int] = {}  # by thread, the generation that it runs on_restart for
         self._supervisor, self._pid = driver.supervisor, os.getpid()
-        # Running totals of bytes. Their difference is on its way to the supervisor.
+        # Running totals of bytes. Their difference is on its way to the supervisor. Callers may
+        # race for them, which at worst lets a call be copied before it has room.
         self._posted = self._taken = 0
         self._at_exit = _AtExit(driver)
         weakref.finalize(self, self._at_exit.request_close)

@@ -30,6 +30,7 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.25  # the longest sleep, which makes up for a wake-up that Ctrl-C cut off
 _STOP_SECONDS = 30.0  # beyond a close's timeout
 _LAST_JOBS_SECONDS = 5.0
+_LOG_SECONDS = 0.05
 
 _logger = logging.getLogger("safeproc")
 
@@ -46,7 +47,7 @@ class Driver:
         on_failure: Callable[[Any], object] | None,
     ) -> None:
         self.plan, self.runtime, self.ranks, self.supervisor = plan, runtime, ranks, supervisor
-        self.on_restart: Callable[[int], object] = int
+        self.on_restart: Callable[[int], object] = lambda generation: None
         self._on_failure = on_failure
         self._waiting_for_end: list[queue.SimpleQueue[None]] = []
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -57,7 +58,7 @@ class Driver:
             effects.Restart: self._restart,
             effects.RunOnRestart: self._run_on_restart,
             effects.ReportFailure: self._report_failure,
-            effects.Log: lambda effect: _logger.log(effect.level, "%s", effect.text),
+            effects.Log: self._log,
             effects.LogSlowStart: self._log_slow_start,
             effects.Stop: self._stop,
         }
@@ -83,7 +84,7 @@ class Driver:
     def ask(self, question: Callable[[], T]) -> T:
         """Run `question` on the driver's thread, after all that was posted before."""
         if threading.current_thread() is self._thread:
-            raise SafeprocError("a log handler or a finalizer cannot use the engines here")
+            raise SafeprocError("a finalizer cannot use the engines here")
         answers: queue.SimpleQueue[T] = queue.SimpleQueue()
         self.post(lambda: answers.put(question()))
         return answers.get()
@@ -92,8 +93,7 @@ class Driver:
     def has_ended(self) -> bool:
         return self.supervisor.state is State.ENDED
 
-    def withdraw(self, call: Call) -> bool:
-        """Cancel the call if that keeps it from running."""
+    def cancel_unless_running(self, call: Call) -> bool:
         calls = self.supervisor.calls
 
         def cancel() -> bool:
@@ -139,7 +139,7 @@ class Driver:
                 deadline = supervisor.next_deadline()
                 self.results.overtake_if_stuck()
             except Exception as error:
-                self.post(supervisor.broke, error)
+                self.post(supervisor.driver_failed, error)
         self._loop.close()
         for each in self._queues:
             each.close()
@@ -183,7 +183,7 @@ class Driver:
             try:
                 job()
             except Exception as error:
-                self.post(self.supervisor.broke, error)
+                self.post(self.supervisor.driver_failed, error)
 
         self._control.put(run)
 
@@ -262,6 +262,7 @@ class Driver:
 
     def _run_on_restart(self, effect: effects.RunOnRestart) -> None:
         def run() -> None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPIPE])  # for the hook's children
             failure = None
             try:
                 self.on_restart(effect.generation)
@@ -279,5 +280,12 @@ class Driver:
 
     def _log_slow_start(self, effect: effects.LogSlowStart) -> None:
         late = ", ".join(f"rank {rank} (pid {self.ranks.pids[rank]})" for rank in effect.ranks)
-        text = "the start of %s is still waiting for %s after %.0f s"
-        _logger.warning(text, self.plan.name, late, effect.seconds)
+        text = f"the start of {self.plan.name} is still waiting for {late}"
+        self._log(effects.Log(logging.WARNING, f"{text} after {effect.seconds:.0f} s"))
+
+    def _log(self, effect: effects.Log) -> None:
+        """A handler may block, or use the engines. A quick one has its line before any caller."""
+        logged = threading.Event()
+        self.callbacks.put(_logger.log, effect.level, "%s", effect.text)
+        self.callbacks.put(logged.set)
+        logged.wait(_LOG_SECONDS)

@@ -20,7 +20,7 @@ class Send(Effect):
 
 
 class Admit(Effect):
-    """There is room for a call that waited. Copy its arguments, and report `stored`."""
+    """There is room for a call that waited. Copy its arguments, and call `admit` again."""
 
     call: Call
 

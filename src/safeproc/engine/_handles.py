@@ -182,7 +182,7 @@ class EngineHandle:
 
     def _submit(self, call: Call, frames: Any) -> Future[Any]:
         client, driver = self._client, self._client.driver
-        future = CallFuture(functools.partial(driver.withdraw, call), driver.callbacks)
+        future = CallFuture(functools.partial(driver.cancel_unless_running, call), driver.callbacks)
         receiver = FutureReceiver(call, self._single, future, driver.results)
         receiver.owner = client
         try:

@@ -23,17 +23,17 @@ def interrupt_deferred() -> Iterator[None]:
 
     The first Ctrl-C waits for the block's end. A signal mask would not hold in other threads.
     """
-    usual, struck = signal.default_int_handler, []
+    usual, interrupts = signal.default_int_handler, []
     in_main = threading.current_thread() is threading.main_thread()
     if not in_main or signal.getsignal(signal.SIGINT) is not usual:
         yield
         return
-    signal.signal(signal.SIGINT, lambda *_: struck.append(signal.signal(signal.SIGINT, usual)))
+    signal.signal(signal.SIGINT, lambda *_: interrupts.append(signal.signal(signal.SIGINT, usual)))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, usual)
-        if struck:
+        if interrupts:
             raise KeyboardInterrupt
 
 

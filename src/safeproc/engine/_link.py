@@ -76,7 +76,7 @@ class Link:
             result = load(self._incoming.get(body))
         else:
             result = decode(body)
-        if command.large:
+        if command.report_taken:
             self.send(Reply(command.id, TAKEN))
         return result
 

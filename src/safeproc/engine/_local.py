@@ -125,7 +125,10 @@ class LocalRanks:
     def _start_one(
         self, rank: int, start_rank: Start, arena: int, store: int, outputs: contextlib.ExitStack
     ) -> list[int]:
-        """Gives the pipes of its output. Its own ends close at once, or a later fork has them."""
+        """Gives the pipes of the rank's output.
+
+        This process closes the rank's ends at once, or the next rank would inherit them.
+        """
         with contextlib.ExitStack() as theirs:
 
             def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> list[int]:

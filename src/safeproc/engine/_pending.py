@@ -27,7 +27,7 @@ from ._protocol import (
     Reply,
 )
 
-SUSPECT_SECONDS = 0.5  # how long a failure waits for another rank to report the real cause
+CAUSE_SECONDS = 0.5  # how long a failure waits for another rank to report the real cause
 
 _ENDED = Reply(0, DROPPED)
 
@@ -43,9 +43,9 @@ class PendingCalls:
         self.held: dict[int, Call] = {}  # until the ranks are ready
         self.sent: dict[int, Call] = {}  # until every rank has ended it, even if it is done
         self.holding = True
-        self.silent = False  # the ranks have been told to close
+        self.close_sent = False  # after which no command may follow
         self.has_batches = False
-        self.bytes = self.taken_in = self.ended = 0
+        self.bytes = self.submitted = self.ended = 0
         self._admitting: Call | None = None
         self._one_rank_calls: set[int] = set()
 
@@ -56,7 +56,7 @@ class PendingCalls:
 
     def add(self, call: Call, now: float) -> None:
         call.id = next(self.ids)
-        self.taken_in += 1
+        self.submitted += 1
         if call.deadline != NEVER:
             self.deadlines.set(call, call.deadline)
         if call.generation:
@@ -135,7 +135,7 @@ class PendingCalls:
         if call.done or call.expired:
             return
         if status == ITEM and (item := call.add_item(rank, reply.body)):
-            if call.deadline != NEVER and call.suspect is None:
+            if call.deadline != NEVER and call.tentative is None:
                 self.deadlines.set(call, NEVER)  # until the reader waits again
             self._effects.append(Deliver(call, item))
         if call.only_values_so_far(reply) and not call.batched:
@@ -149,15 +149,15 @@ class PendingCalls:
         if outcome and certain:
             self.finish(call, outcome)
         elif outcome:
-            if call.suspect is None:
-                self.deadlines.set(call, min(call.deadline, now + SUSPECT_SECONDS))
-            call.suspect = outcome
+            if call.tentative is None:
+                self.deadlines.set(call, min(call.deadline, now + CAUSE_SECONDS))
+            call.tentative = outcome
 
     def note_read(self, call: Call, read: int, deadline: float, now: float) -> None:
         """A stream's reader has taken `read` items, and waits for the next."""
         if call.done or call.expired:
             return
-        if call.delivered <= read and call.suspect is None:
+        if call.delivered <= read and call.tentative is None:
             self.deadlines.set(call, deadline)
         if read + call.window >= call.credit + call.credit_step and call.id in self.sent:
             call.credit, call.asked_at = read + call.window, now
@@ -184,7 +184,7 @@ class PendingCalls:
         if outcome.error is not None:
             self.withdraw(call)
         # A future or a traceback may keep the call, but must not keep its replies' memory.
-        call.ends, call.items, call.suspect = dict.fromkeys(call.ends, _ENDED), {}, None
+        call.ends, call.items, call.tentative = dict.fromkeys(call.ends, _ENDED), {}, None
         self._effects.append(Deliver(call, outcome))
 
     def withdraw(self, call: Call) -> None:
@@ -231,11 +231,11 @@ class PendingCalls:
         call.bodies = call.leases = None
 
     def _tell(self, call: Call, action: int) -> None:
-        if not self.silent:
+        if not self.close_sent:
             shared = len(call.ranks) == self._plan.world_size
             command = Command(call.id, action, shared, count=call.credit)
             self._effects.append(Send(call.ranks, command))
 
     def _tell_all(self, action: int) -> None:
-        if not self.silent:
+        if not self.close_sent:
             self._effects.append(Send(range(self._plan.world_size), Command(0, action, True)))

@@ -46,7 +46,7 @@ class Command(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     method: str = ""
     reply: int = ALL_RANKS  # the rank whose values travel
     count: int = 0
-    large: bool = False  # the owner wants to hear TAKEN
+    report_taken: bool = False  # the owner needs the arguments' room before the call's end
     attached: list[int] | None = None  # the sizes of frames that follow, in place of `body`
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -39,8 +40,12 @@ def batched_methods(engine: object) -> list[str]:
     members: dict[str, Any] = {}
     for holder in (*reversed(type(engine).__mro__), engine):
         members.update(getattr(holder, "__dict__", {}))
-    kinds = (type(batched), type(batched.__get__(0)))
-    return sorted(n for n, m in members.items() if type(m) in kinds and hasattr(m, _MARK))
+    kinds = (types.FunctionType, types.MethodType)
+    return sorted(n for n, m in members.items() if type(m) in kinds and is_batched(m))
+
+
+def is_batched(method: object) -> bool:
+    return hasattr(method, _MARK)
 
 
 class Request:
@@ -61,7 +66,9 @@ class Request:
         self.state, self.cancelled = None, False
         self._link, self._command, self._shared = link, command, shared
         self._is_stream = command.action == OPEN
-        self._paired = self._is_stream and command.reply == ALL_RANKS  # with the others' items
+        self._all_send = (
+            self._is_stream and command.reply == ALL_RANKS
+        )  # an item is a list of theirs
         self._sends = self._is_stream and command.reply in (ALL_RANKS, link.rank)
         self._sent, self._credit = 0, command.count if self._is_stream else 1
         self._has_run = False
@@ -74,9 +81,7 @@ class Request:
     def send(self, item: Any) -> None:
         """Give the caller's stream an item, as it is now."""
         outbox = self._outbox
-        if outbox is None or self._end is not None or self.cancelled:
-            self._is_open("send")
-        elif self._sends:
+        if self._is_open("send") and self._sends and outbox is not None:
             reply = self._link.reply(self._command, item, ITEM)
             if reply.status == ITEM:
                 outbox.append(reply)
@@ -89,9 +94,11 @@ class Request:
         if self._is_open("finish"):
             self._end = self._link.reply(self._command, None if self._is_stream else value)
 
-    def fail(self, error: BaseException | str) -> None:
+    def fail(self, error: BaseException | type[BaseException] | str) -> None:
         """End this request alone, with a `RemoteError` whose cause is `error`."""
         if self._is_open("fail"):
+            if isinstance(error, type) and issubclass(error, BaseException):
+                error = error()  # as `raise` would
             cause = error if isinstance(error, BaseException) else RuntimeError(error)
             self._end = self._link.failure(self._command, cause)
 

@@ -31,11 +31,12 @@ from ._protocol import (
     PAUSE,
     RESUME,
     RUN,
+    TAKEN,
     VALUE,
     Command,
     Reply,
 )
-from ._request import batched_methods
+from ._request import batched_methods, is_batched
 from ._scheduler import Scheduler
 from ._setup import Peers
 from ._streams import AsyncStream, Stream, SyncStream
@@ -124,6 +125,7 @@ class Server:
             await self._open(command, self._invoke(command))
         elif self._scheduler.overlaps and inspect.iscoroutinefunction(self._method(command)):
             # Its arguments stay with the owner, within that limit, until it has a slot.
+            command.report_taken = True
             await self._start_task(command, functools.partial(self._invoke, command))
         elif inspect.iscoroutine(value := self._invoke(command)) or asyncio.isfuture(value):
             await self._start_task(command, lambda: value)
@@ -135,10 +137,18 @@ class Server:
 
     def _invoke(self, command: Command) -> Any:
         args, kwargs = self._link.arguments(command)
-        return getattr(self._engine, command.method)(*args, **kwargs)
+        method = getattr(self._engine, command.method)
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            if is_batched(method):
+                text = "@batched must be on an ordinary method of the engine's own class"
+                raise TypeError(f"{command.method} ran as a plain call: {text}") from error
+            raise
 
     def _answer(self, command: Command, value: Any) -> None:
         if isinstance(value, Future):
+            self._link.send(Reply(command.id, TAKEN))
             self._defer(command, answered := Future[None]())
             value.add_done_callback(functools.partial(self._answer_later, command, answered))
         elif type(value) in (types.GeneratorType, types.AsyncGeneratorType):

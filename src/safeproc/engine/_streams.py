@@ -21,7 +21,7 @@ class Stream:
         self._link, self._command = link, command
         self._sent = 0
         self.ended = False
-        self.on_end: Callable[[], object] = int
+        self.on_end: Callable[[], object] = lambda: None
 
     async def produce(self, credit: int) -> None:
         raise NotImplementedError
@@ -67,7 +67,8 @@ class SyncStream(Stream):
     async def close(self) -> None:
         self._end()
         with self._modes.applied():
-            getattr(self._items, "close", bool)()
+            if hasattr(self._items, "close"):
+                self._items.close()
 
 
 class AsyncStream(Stream):

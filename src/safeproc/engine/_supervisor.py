@@ -110,7 +110,7 @@ class Supervisor:
         self.calls.fail(self.calls.blocked.values(), closed)
         self.calls.cancel_abandoned()
         self.effects.append(Send(self._ranks, Command(_CLOSE_ID, CLOSE, True)))
-        self.calls.silent = True
+        self.calls.close_sent = True
 
     # Events from the ranks.
 
@@ -142,8 +142,8 @@ class Supervisor:
     def tick(self, now: float) -> None:
         calls = self.calls
         for call in calls.deadlines.pop_due(now):
-            if call.suspect is not None:
-                calls.finish(call, call.suspect)
+            if call.tentative is not None:
+                calls.finish(call, call.tentative)
             elif call.id in calls.sent:
                 self._expire(call, call.late_ranks())
             else:
@@ -184,7 +184,7 @@ class Supervisor:
             failure.__cause__ = error
             self._recover(failure, now)
 
-    def broke(self, error: BaseException) -> None:
+    def driver_failed(self, error: BaseException) -> None:
         """The driver or the runtime has failed, so a restart is no cure."""
         failure = SafeprocError(f"the engines could not be kept running: {error!r}")
         failure.__cause__ = error
@@ -201,7 +201,7 @@ class Supervisor:
     def health(
         self, rank: int, pid: int | None, stopped: bool, stall_after: float, now: float
     ) -> Health:
-        if self.error is not None and not isinstance(self.error, WorkerDiedError):
+        if self.error is not None and self.error is not self._failure:
             return Health(rank, pid, "closed")
         if self.state is not State.RUNNING:
             culprit = getattr(self._failure, "rank", None)
@@ -216,7 +216,7 @@ class Supervisor:
 
     def stats(self) -> Stats:
         calls, steps = self.calls, self._earlier_steps + max(self._steps)
-        waiting = calls.taken_in - calls.ended
+        waiting = calls.submitted - calls.ended
         return Stats(self.generation - 1, calls.ended, waiting, calls.bytes, steps)
 
     # Transitions.
