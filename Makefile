@@ -23,7 +23,8 @@ $(VLLM)/.ready: pyproject.toml
 	sed -n '/^Requires-Dist: torch==/q; s/^Requires-Dist: //p' \
 		$(VLLM)/lib/*/site-packages/vllm-*.dist-info/METADATA >$(VLLM)/requirements.txt
 	$(VLLM)/bin/pip install --quiet --no-warn-conflicts "$(TORCH)" --editable ".[ray]" \
-		--requirement $(VLLM)/requirements.txt pytest pytest-timeout hypothesis
+		--requirement $(VLLM)/requirements.txt pytest pytest-timeout hypothesis \
+		--editable tests/vllm/cpu_platform
 	touch $@
 
 $(BENCH)/.bench: $(VLLM)/.ready
@@ -38,6 +39,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -m slow $(ARGS)
+
+test-vllm: $(VLLM)/.ready
+	$(VLLM)/bin/python -m pytest tests/vllm $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -m gpu $(ARGS)

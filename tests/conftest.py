@@ -2,8 +2,11 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import os
+import shutil
 import signal
+import subprocess
 from unittest import mock
 
 import hypothesis
@@ -32,6 +35,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("vllm") and not importlib.util.find_spec("plain_cpu"):
+        pytest.skip("needs the environment of make test-vllm")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -40,7 +45,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "ray_cluster" in item.fixturenames:
             item.add_marker("ray")
-        if item.get_closest_marker("ray") or item.get_closest_marker("model"):
+        if any(map(item.get_closest_marker, ("ray", "model", "vllm"))):
             item.add_marker("slow")
     items.sort(key=lambda item: bool(item.get_closest_marker("ray")))
 
@@ -67,6 +72,15 @@ def ray_cluster(ray_installed):
 @pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.ray)])
 def runtime(request):
     return request.param
+
+
+@pytest.fixture
+def isolated(ray_installed):
+    """A command prefix for a network namespace that has only loopback."""
+    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
+    if not shutil.which("unshare") or subprocess.run([*prefix, "sh", "true"]).returncode:
+        pytest.skip("needs iproute2 and the right to make network namespaces")
+    return [*prefix, "sh"]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import ctypes
 import itertools
 import os
@@ -245,3 +246,23 @@ class Overlapper(Probe):
 
     async def close(self):
         self.ticker.cancel()
+
+
+@contextlib.contextmanager
+def two_ray_nodes():
+    """A cluster with one CPU on each, and its second node. It needs `loopback_environment`."""
+    import ray
+    from ray._private.node import Node
+    from ray.cluster_utils import Cluster
+
+    # That server would report usage, although it is switched off.
+    Node.start_api_server = lambda node, **_: vars(node).update(_webui_url=None)
+    head = {"num_cpus": 1, "include_dashboard": False}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        other = cluster.add_node(num_cpus=1)
+        ray.init(address=cluster.address)
+        yield cluster, other
+    finally:
+        ray.shutdown()
+        cluster.shutdown()

@@ -1,16 +1,4 @@
-import shutil
-import subprocess
-
 import pytest
-
-
-@pytest.fixture
-def isolated(ray_installed):
-    """A command prefix for a network namespace that has only loopback."""
-    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
-    if not shutil.which("unshare") or subprocess.run([*prefix, "sh", "true"]).returncode:
-        pytest.skip("needs iproute2 and the right to make network namespaces")
-    return [*prefix, "sh"]
 
 
 @pytest.fixture

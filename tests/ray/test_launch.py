@@ -109,34 +109,22 @@ TWO_NODES = """
         node = ray.get_runtime_context().get_node_id()
         return node, weights.mean().item(), safeproc.current_worker().local_rank
 
-    with loopback_environment():
+    with loopback_environment(), probes.two_ray_nodes() as (cluster, other):
         import ray
-        from ray._private.node import Node
-        from ray.cluster_utils import Cluster
 
-        # That server would report usage, although it is switched off.
-        Node.start_api_server = lambda node, **_: vars(node).update(_webui_url=None)
-        head = {"num_cpus": 1, "include_dashboard": False}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
-        try:
-            other = cluster.add_node(num_cpus=1)
-            ray.init(address=cluster.address)
-            options = {"world_size": 2, "runtime": "ray", "max_restarts": 1}
-            with safeproc.launch(probes.Probe, **options) as group:
-                nodes, means, local_ranks = zip(*group.call("run", look))
-                far = nodes.index(other.node_id)
-                stuck = group[far].submit("run", probes.hold_the_gil)
-                while "hold_the_gil" not in group[far].stacks():
-                    time.sleep(0.1)
-                cluster.remove_node(other)
-                error = stuck.exception()
-                cluster.add_node(num_cpus=1)
-                again = [mean for _, mean, _ in group.call("run", look)]
-            facts = len(set(nodes)), means, local_ranks, type(error).__name__, error.rank == far
-            print("RESULT", json.dumps([*facts, again]))
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
+        options = {"world_size": 2, "runtime": "ray", "max_restarts": 1}
+        with safeproc.launch(probes.Probe, **options) as group:
+            nodes, means, local_ranks = zip(*group.call("run", look))
+            far = nodes.index(other.node_id)
+            stuck = group[far].submit("run", probes.hold_the_gil)
+            while "hold_the_gil" not in group[far].stacks():
+                time.sleep(0.1)
+            cluster.remove_node(other)
+            error = stuck.exception()
+            cluster.add_node(num_cpus=1)
+            again = [mean for _, mean, _ in group.call("run", look)]
+        facts = len(set(nodes)), means, local_ranks, type(error).__name__, error.rank == far
+        print("RESULT", json.dumps([*facts, again]))
 """
 
 

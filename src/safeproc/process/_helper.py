@@ -110,10 +110,12 @@ class _Imports:
         if module in self._tried:
             return False
         self._tried.add(module)
+        gc.disable()  # a large import makes little garbage, and many objects to search for it
         # The child meets the error again, and can report it.
         with self._lookups, contextlib.suppress(Exception, SystemExit):
             importlib.import_module(module)
         gc.freeze()  # or each child's first collection would copy every page
+        gc.enable()
         return True
 
     def fork(self) -> int:
