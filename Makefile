@@ -52,14 +52,17 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
 
-bench: export PYTHONPATH = examples
+bench: export PYTHONPATH = examples:tests
 bench: $(BENCH)/.bench
 	$(BENCH)/bin/mpiexec -launcher fork -hosts 127.0.0.1 -n 2 $(BENCH)/bin/python benchmarks/bench_broadcast.py $(ARGS)
 	$(BENCH)/bin/python benchmarks/bench_broadcast_limits.py
+	$(BENCH)/bin/python benchmarks/bench_weights.py
 	$(BENCH)/bin/python benchmarks/bench_engines.py
 	$(BENCH)/bin/python benchmarks/bench_server.py
 	$(BENCH)/bin/python benchmarks/bench_ray.py
 	$(BENCH)/bin/python benchmarks/bench_rng_tensors.py
+	$(BENCH)/bin/python benchmarks/bench_vllm.py
+	$(BENCH)/bin/python benchmarks/bench_vllm_faults.py
 
 bench-gpu: $(VENV)/.demo
 	$(VENV)/bin/python benchmarks/bench_gpu.py

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from payloads import MIB, with_torch
 from report import duration, in_turns, table
 
-from safeproc.broadcast import broadcast_into, broadcast_object
+from safeproc.broadcast import broadcast_into, broadcast_object, receive_weights, send_weights
 
 PAYLOADS = {  # how many tensors, and the bytes in each
     "batch: 8 of 2 KiB": (8, 2048),
@@ -32,10 +32,16 @@ def tensor_by_tensor(tensors):
     return tensors
 
 
+def weight_update(tensors):
+    (receive_weights if dist.get_rank() else send_weights)(tensors)
+    return tensors
+
+
 WAYS = {
     "broadcast_object": broadcast_object,
     "broadcast_object_list": lambda tensors: with_torch(tensors, 0),
     "broadcast_into": broadcast_into,
+    "send_weights": weight_update,
     "dist.broadcast loop": tensor_by_tensor,
 }
 
@@ -75,9 +81,9 @@ def run(rank, options, meeting):
         make = functools.partial(torch.empty, size // 2, dtype=torch.bfloat16, device=device)
         given = {f"layer{n}": make() for n in range(count)}, device, options.repeats
         measurements = {way: functools.partial(measure, f, *given) for way, f in WAYS.items()}
-        ours, torchs, into, loop = in_turns(measurements, rounds=options.rounds).values()
+        ours, torchs, *in_place = in_turns(measurements, rounds=options.rounds).values()
         cells = duration(ours), duration(torchs), f"{torchs / ours:.1f}x"
-        rows.append([name, *cells, duration(into), duration(loop), f"{loop / into:.1f}x"])
+        rows.append([name, *cells, *map(duration, in_place), f"{in_place[2] / in_place[1]:.1f}x"])
     if rank == 0:
         names = list(WAYS)
         header = ["tensors", *names[:2], "faster by", *names[2:], "faster by"]

@@ -1,109 +1,179 @@
-"""A trainer actor teaches a model to write short words, and syncs two rollout engines each step.
+"""An RL loop: an FSDP2 trainer teaches GPT-2 to use short words, and a sharded engine samples.
 
-One engine is killed midway. The loop recovers, and prints what it would have printed without that.
+    torchrun --nproc-per-node 2 examples/rl_weight_sync.py
+    python examples/rl_weight_sync.py --ray    # all ranks are Ray actors
+
+An engine rank is killed midway. The engine restarts, joins again and gets the current weights
+before it serves. The gap is how far its log probabilities are from the trainer's own.
 """
 
 import argparse
+import contextlib
 import os
 import signal
-import statistics
+import socket
+from types import SimpleNamespace
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import safeproc
 from safeproc import broadcast, rng
 
 from loopback_ray import local_ray
-from sampling import sample
+from sampling import next_token
+from sharded_gpt2 import ShardedGPT2
 
-MODEL, PROMPT, TOKENS, REPLICAS = "distilbert/distilgpt2", "The weather today is", 12, 2
-
-
-class Trainer(safeproc.ray.SafeActorMixin):
-    def __init__(self):
-        device = safeproc.current_worker().device
-        self.model = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
-
-    def send_weights(self):
-        broadcast.broadcast_into(self.model, group=safeproc.ray.group("weights"))
-
-    def update(self, prompt_ids, rollouts, rewards):
-        """One step of REINFORCE, with the mean reward as the baseline."""
-        self.optimizer.zero_grad()
-        for tokens, reward in zip(rollouts, rewards, strict=True):
-            ids = torch.tensor([prompt_ids + tokens], device=self.model.device)
-            logits = self.model(ids).logits[0, len(prompt_ids) - 1 : -1]
-            surprise = torch.nn.functional.cross_entropy(logits, ids[0, len(prompt_ids) :])
-            ((reward - statistics.mean(rewards)) * surprise).backward()
-        self.optimizer.step()
+MODEL, PROMPT = "distilbert/distilgpt2", "The weather today is"
+SAMPLES, TOKENS, ENGINE_RANKS = 16, 10, 2
 
 
-class Rollout:
-    """Starts with random weights, so all that it knows has come from the trainer."""
+class Engine:
+    def __init__(self, address, trainers):
+        self.gpt, self.version = ShardedGPT2(MODEL), None
+        self.place = address, trainers + self.gpt.worker.rank, trainers + ENGINE_RANKS
 
-    def __init__(self, config):
-        device = safeproc.current_worker().device
-        self.model = AutoModelForCausalLM.from_config(config).to(device).eval()
+    def join(self):
+        self.group = safeproc.join(*self.place)
 
-    def receive_weights(self):
-        broadcast.broadcast_into(self.model, group=safeproc.ray.group("weights"))
+    def receive(self, version=None):
+        """A restarted engine may have this version already, from `catch_up`."""
+        if version is None or version != self.version:
+            self.version = broadcast.receive_weights(self.gpt.shards, self.group).version
 
-    def generate(self, prompt_ids, seed, replica, step):
-        # Keyed by the step too, so a restarted engine goes on where the old one was.
-        stream = rng.generator(seed, "replica", replica, "step", step, device=self.model.device)
-        return list(sample(self.model, prompt_ids, stream, TOKENS))
+    @safeproc.batched
+    def generate(self, requests):
+        requests = [each for each in requests if not each.cancelled]
+        for each in requests:
+            if each.state is None:
+                prompt_ids, *key = each.args
+                stream = rng.generator(*key, device=self.gpt.worker.device)
+                each.state = SimpleNamespace(tokens=prompt_ids, cache={}, stream=stream, drawn=[])
+        states = [each.state for each in requests]
+        for row, logits in enumerate(self.gpt.next_logits(states) if states else ()):
+            state = states[row]
+            state.tokens = [token := next_token(logits, state.stream, temperature=1)]
+            state.drawn.append((token, logits.log_softmax(-1)[token].item()))
+            if len(state.drawn) == TOKENS:
+                requests[row].finish((self.version, *zip(*state.drawn, strict=True)))
+
+    def crash(self):
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
-def reward_of(text):
-    return -statistics.mean(map(len, text.split() or [text]))
+def catch_up(engines):
+    """After a restart. These calls reach the new ranks before any that waited."""
+    engines.call("join")
+    engines.call("receive")
 
 
-def sync_and_sample(trainer, engines, prompt_ids, seed, step):
-    sent = trainer.send_weights.remote().future()
-    for part in [*(engine.submit("receive_weights") for engine in engines), sent]:
-        part.result()
-    futures = [e[0].submit("generate", prompt_ids, seed, n, step) for n, e in enumerate(engines)]
-    return [future.result() for future in futures]
+class Trainer:
+    """Every rank trains. Rank 0 also owns the engine."""
 
+    def __init__(self, options):
+        self.options, self.me = options, safeproc.current_worker()
+        self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        self.prompt_ids = self.tokenizer.encode(PROMPT)
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL)
+        mesh = init_device_mesh(self.me.device.type, (self.me.world_size,))
+        for part in (*self.model.transformer.h, self.model):
+            fully_shard(part, mesh=mesh)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-4)
+        self.address = broadcast.broadcast_object(
+            free_address(options) if self.me.rank == 0 else None
+        )
+        self.engines = self.group = None
 
-def train(ray, trainer, engines, options):
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    prompt_ids = tokenizer.encode(PROMPT)
-    safeproc.ray.connect([trainer, *engines], name="weights")
-    for step in range(options.steps):
-        if step == options.kill_at:
-            print("Killing engine 1.", flush=True)
-            os.kill(engines[1].pids[0], signal.SIGKILL)  # this Ray has one node
-        work = trainer, engines, prompt_ids, options.seed, step
+    def train(self):
+        """Rank 0's items are lines to print."""
+        with contextlib.ExitStack() as stack:
+            if self.me.rank == 0:
+                settings = {"runtime": "ray"} if self.options.ray else {"threads": self.me.threads}
+                settings |= {"world_size": ENGINE_RANKS, "max_restarts": 1, "on_restart": catch_up}
+                engines = safeproc.launch(Engine, (self.address, self.me.world_size), **settings)
+                self.engines = stack.enter_context(engines)
+                engines.submit("join")
+            for step in range(self.options.steps):
+                if (samples := self.collect(step, crash=step == self.options.kill_at)) is None:
+                    yield "The engine has died, and is joining again."
+                    self.group = None
+                    samples = self.collect(step, crash=False)
+                yield f"step {step}: {self.learn(*zip(*samples, strict=True))}"
+
+    def collect(self, step, crash):
+        """Samples from the current weights, or None on all ranks if the engine dies meanwhile."""
+        rank, size, futures = self.me.rank, self.me.world_size + ENGINE_RANKS, []
+        if self.group is None:
+            self.group = safeproc.join(self.address, rank, size)
         try:
-            rollouts = sync_and_sample(*work)
-        except safeproc.SafeprocError as error:
-            print(f"Reconnecting after a {type(error).__name__}.", flush=True)
-            safeproc.ray.connect([trainer, *engines], name="weights")  # waits for the restart
-            rollouts = sync_and_sample(*work)
-        texts = list(map(tokenizer.decode, rollouts))
-        for replica, text in enumerate(texts):
-            print(f"step {step}, replica {replica}: {PROMPT + text!r}", flush=True)
-        ray.get(trainer.update.remote(prompt_ids, rollouts, list(map(reward_of, texts))))
+            if rank == 0:
+                one = self.engines.options(reply=0)
+                one.submit("receive", step)
+                keys = [(self.options.seed, step, number) for number in range(SAMPLES)]
+                futures = [one.submit("generate", self.prompt_ids, *key) for key in keys]
+            broadcast.send_weights(self.model, self.group, version=step)
+            if crash and rank == 0:
+                self.engines[1].submit("crash")
+            samples = [future.result() for future in futures]
+        except (safeproc.WorkerDiedError, safeproc.BroadcastError):
+            samples = None
+            for future in futures:
+                future.cancel()
+        return broadcast.broadcast_object(samples)
+
+    def learn(self, versions, tokens, engine_log_probs):
+        """One step of REINFORCE, in which each rank takes its share of the samples."""
+        device, ours = self.me.device, slice(self.me.rank, None, self.me.world_size)
+        words = [[self.tokenizer.decode(token).strip() for token in each] for each in tokens]
+        rewards = torch.tensor(
+            [[w.isalpha() and len(w) < 4 for w in each] for each in words]
+        ).float()
+        advantages = (rewards - rewards.mean())[ours].to(device)
+        ids = torch.tensor([[*self.prompt_ids, *each] for each in tokens[ours]], device=device)
+        logits = self.model(ids[:, :-1], logits_to_keep=TOKENS).logits
+        log_probs = logits.log_softmax(-1).gather(-1, ids[:, -TOKENS:, None])[..., 0]
+        (-advantages * log_probs).mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        gap = (log_probs.cpu() - torch.tensor(engine_log_probs[ours])).abs().max()
+        text = PROMPT + self.tokenizer.decode(tokens[0])
+        return f"weights {min(versions)}, gap {gap:.4f}, reward {rewards.mean():.2f}, {text!r}"
+
+
+def free_address(options):
+    host = os.environ.get("MASTER_ADDR", "127.0.0.1")
+    if options.ray:
+        import ray
+
+        host = ray.util.get_node_ip_address()
+    with socket.create_server((host, 0)) as probe:
+        return f"tcp://{host}:{probe.getsockname()[1]}"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kill-at", type=int, default=2, help="a step, or -1 for never")
+    parser.add_argument("--ray", action="store_true")
     options = parser.parse_args()
-    config = AutoConfig.from_pretrained(MODEL)
-    with local_ray(num_cpus=1 + REPLICAS, runtime_env=safeproc.ray.runtime_env()) as ray:
-        trainer = ray.remote(num_cpus=1)(Trainer).remote()
-        settings = {"args": (config,), "runtime": "ray", "max_restarts": 1}
-        with (
-            safeproc.launch(Rollout, **settings) as first,
-            safeproc.launch(Rollout, **settings) as second,
-        ):
-            train(ray, trainer, [first, second], options)
+    with contextlib.ExitStack() as stack:
+        if "RANK" in os.environ:
+            rank, lines = safeproc.bootstrap().rank, Trainer(options).train()
+            stack.callback(torch.distributed.destroy_process_group)
+        else:  # with no torchrun, safeproc starts the trainer too
+            if options.ray:
+                stack.enter_context(local_ray(num_cpus=2 + ENGINE_RANKS))
+            runtime = "ray" if options.ray else "local"
+            trainer = safeproc.launch(Trainer, (options,), world_size=2, runtime=runtime)
+            rank, lines = 0, stack.enter_context(trainer).options(reply=0).stream("train")
+        for line in lines:
+            if rank == 0:
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -164,7 +164,10 @@ def test_torchs_process_groups():
         limit = private.backend_timeout(private.backends_of(group)["cpu"], None)
         assert limit == datetime.timedelta(seconds=60)
         second = dist.ProcessGroup(dist.HashStore(), 0, 1)
-        gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+        gloo = private.new_gloo(dist.HashStore(), 0, 1, "127.0.0.1", limit)
+        assert private.backend_timeout(gloo, None) == limit
+        private.set_backend_timeout(gloo, 2 * limit)
+        assert private.backend_timeout(gloo, None) == 2 * limit
         private.register_backends(second, {"cpu": (dist.ProcessGroup.BackendType.GLOO, gloo)})
         assert private.backends_of(second)["cpu"].name() == "gloo"
         if rank:

@@ -1,6 +1,6 @@
 """CUDA tensors on NCCL-only, mixed and gloo-only groups.
 
-With one GPU, both ranks use it and NCCL is told that they are on different hosts.
+With too few GPUs, ranks share one, and NCCL is told that they are on different hosts.
 """
 
 import os
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from codec.kinds import UNQUANTIZED, Box, Wrapper, all_bytes, assert_same, ramp
 
+import safeproc
 from safeproc import BroadcastError, broadcast
 
 from harness import run_ranks
@@ -19,18 +20,18 @@ BACKENDS = ["nccl", "cpu:gloo,cuda:nccl", "gloo"]
 LARGE = 40 << 20  # more than one bucket
 
 
-def on_gpus(backend, work):
+def on_gpus(backend, work, size=2):
     def main(rank, store):
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        if torch.cuda.device_count() < 2:
+        if torch.cuda.device_count() < size:
             os.environ["NCCL_HOSTID"] = f"host{rank}"
         torch.cuda.set_device(rank % torch.cuda.device_count())
-        dist.init_process_group(backend, store=store, rank=rank, world_size=2)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         work(rank, torch.device("cuda", torch.cuda.current_device()))
         torch.cuda.synchronize()
         return "done"
 
-    assert run_ranks(main, init=False) == ["done"] * 2
+    assert run_ranks(main, size, init=False) == ["done"] * size
 
 
 @pytest.mark.parametrize("transport", ["auto", "group"])
@@ -136,3 +137,36 @@ def test_no_context_is_made_on_another_ranks_gpu(backend):
         assert [torch._C._cuda_hasPrimaryContext(n) for n in (0, 1)] == [rank == 0, rank == 1]
 
     on_gpus(backend, work)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sharded_weights_go_from_device_to_device(backend):
+    def work(rank, device):
+        whole = torch.arange(3_000_000.0, device=device).remainder(251).view(1000, -1)
+        index, taken = rank % 2, {}
+        if rank < 2:
+            rows = broadcast.Shard(whole.chunk(2)[index], whole.shape, (500 * index, 0))
+            for _ in range(2):
+                broadcast.send_weights({"w": rows, "b": whole[0]}, bucket_bytes=1 << 20)
+            return
+        columns = torch.zeros(1000, 1500, dtype=torch.bfloat16, device=device)
+        bias = torch.zeros(3000, device=device if index else "cpu")
+        shard = broadcast.Shard(columns, whole.shape, (0, 1500 * index))
+        broadcast.receive_weights({"w": shard, "b": bias})
+        assert columns.float().equal(whole.chunk(2, 1)[index]) and bias.to(device).equal(whole[0])
+        broadcast.receive_weights(taken.update)
+        assert taken["w"].is_cuda == (backend != "gloo") and taken["w"].to(device).equal(whole)
+
+    on_gpus(backend, work, size=4)
+
+
+def test_a_joined_group_has_nccl_if_each_member_has_its_own_gpu(tmp_path):
+    def work(rank, device):
+        weight = torch.full((1 << 20,), float(rank), device=device)
+        group = safeproc.join(f"file://{tmp_path}/weights", rank, 2)
+        own_gpus = torch.cuda.device_count() > 1
+        assert broadcast._channel_of(group).device_type == ("cuda" if own_gpus else None)
+        (broadcast.receive_weights if rank else broadcast.send_weights)({"w": weight}, group)
+        assert not weight.any()
+
+    on_gpus("gloo", work)

@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import sys
 
@@ -26,29 +27,22 @@ def example(name, *arguments):
 @pytest.fixture(scope="module")
 def expected():
     script = f"""
-        import json, torch, rl_weight_sync as rl, safeproc
+        import json, torch, safeproc
         from safeproc import rng
         from sampling import sample
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         safeproc.bootstrap()
         tokenizer = AutoTokenizer.from_pretrained({MODEL!r})
-        ids, result = tokenizer.encode({PROMPT!r}), {{"rl": []}}
+        ids, result = tokenizer.encode({PROMPT!r}), {{}}
         half = AutoModelForCausalLM.from_pretrained({MODEL!r}, dtype=torch.bfloat16)
         result["demo"] = list(sample(half, ids, rng.generator(3, "request", 0), 12, 0.5))
 
-        trainer = rl.Trainer()
-        greedy = trainer.model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12)
+        model = AutoModelForCausalLM.from_pretrained({MODEL!r})
+        greedy = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12)
         result["greedy"] = greedy[0, len(ids):].tolist()
 
-        result["seed 1"] = list(sample(trainer.model, ids, rng.generator(1, "request"), 12))
-
-        ids = tokenizer.encode(rl.PROMPT)
-        for step in range(3):
-            rollouts = [rl.Rollout.generate(trainer, ids, 0, replica, step) for replica in (0, 1)]
-            texts = list(map(tokenizer.decode, rollouts))
-            result["rl"] += [repr(rl.PROMPT + text) for text in texts]
-            trainer.update(ids, rollouts, list(map(rl.reward_of, texts)))
+        result["seed 1"] = list(sample(model, ids, rng.generator(1, "request"), 12))
         print(json.dumps(result))
     """
     return json.loads(run_script(script, env=ONE_THREAD, timeout=380).splitlines()[-1])
@@ -75,13 +69,20 @@ def test_the_demo(expected, tmp_path):
     assert [reader.name for reader in tmp_path.glob("safeproc-rank*")] == ["safeproc-rank0"]
 
 
-@pytest.mark.usefixtures("ray_installed")
-def test_the_rl_loop_recovers_and_samples_as_one_process_would(expected):
-    command = example("rl_weight_sync.py", "--steps=3", "--kill-at=1")
+@pytest.mark.parametrize("launcher", ["torchrun", "ray"])
+def test_the_rl_loop_learns_and_its_engine_has_the_current_weights_after_a_death(launcher, request):
+    command = example("rl_weight_sync.py", "--steps=4", "--kill-at=2")
+    if launcher == "ray":
+        request.getfixturevalue("ray_installed")
+        command.append("--ray")
+    else:
+        torchrun = "torch.distributed.run", "--nproc-per-node=2", "--standalone"
+        command[1:1] = ["-m", *torchrun, "--local-addr=127.0.0.1"]
     output = run_command(command, env=ONE_THREAD, timeout=380).stdout
-    texts = [line.partition(": ")[2] for line in output.splitlines() if line.startswith("step")]
-    assert "Reconnecting" in output
-    assert texts == expected["rl"] and len(set(texts)) == 6
+    steps = re.findall(r"step (\d): weights (\d), gap (\S+), reward (\S+),", output)
+    numbers, versions, gaps, rewards = ([*map(float, each)] for each in zip(*steps, strict=True))
+    assert "has died" in output and numbers == versions == [0, 1, 2, 3]
+    assert max(gaps) < 0.01 and rewards[-1] > rewards[0] + 0.15
 
 
 @contextlib.contextmanager

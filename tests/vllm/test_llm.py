@@ -186,3 +186,48 @@ def test_on_two_ray_nodes(run, isolated, expected):
     """
     start = f"import loopback_ray\n(kept := loopback_ray.loopback_environment()).__enter__(){START}"
     assert run(source, isolated, start) == [expected, 2]
+
+
+def test_a_sharded_trainers_weights_arrive_through_load_weights(run, expected, tmp_path):
+    source = f"""
+        ADDRESS = "file://{tmp_path}/weights"
+
+        class Trainer:
+            def __init__(self):
+                import transformers
+                from torch.distributed.device_mesh import init_device_mesh
+                from torch.distributed.fsdp import fully_shard
+
+                folder = serving.model_folder()
+                self.model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+                torch.manual_seed(0)
+                for weight in self.model.parameters():
+                    weight.data += 0.02 * torch.randn_like(weight)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+                self.tokens = [self.greedy(tokenizer.encode(each)) for each in serving.PROMPTS]
+                fully_shard(self.model, mesh=init_device_mesh("cpu", (2,)))
+
+            def greedy(self, ids):
+                for _ in range(serving.TOKENS):
+                    ids.append(int(self.model(torch.tensor([ids])).logits[0, -1].argmax()))
+                return ids[-serving.TOKENS :]
+
+            def send(self):
+                group = safeproc.join(ADDRESS, safeproc.current_worker().rank, 4)
+                safeproc.broadcast.send_weights(self.model, group, version=1)
+                return self.tokens
+
+        def join(worker, address, first_rank, world_size):
+            worker.weights = safeproc.join(address, first_rank + worker.rank, world_size)
+
+        def receive(worker):
+            load = worker.get_model().load_weights
+            return safeproc.broadcast.receive_weights(load, worker.weights).version
+
+        with safeproc.launch(Trainer, world_size=2) as trainer, engine(tensor_parallel_size=2) as llm:
+            before, sent = answers(llm), trainer.options(reply=0).submit("send")
+            llm.collective_rpc(join, args=(ADDRESS, 2, 4))
+            result = before, llm.collective_rpc(receive), answers(llm), sent.result()
+    """
+    before, versions, after, trainers = run(source)
+    assert before == expected and versions == [1, 1] and after == trainers != before

@@ -5,7 +5,7 @@ It is packed straight into shared memory and unpacked straight out of it, which 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,32 +19,35 @@ from ._transport import Buffers
 class Packed:
     """The elements from `start` to `stop` in row-major order, as `dtype`. It slices as bytes do."""
 
-    __slots__ = ("dtype", "start", "stop", "tensor")
+    __slots__ = ("_size", "dtype", "start", "stop", "tensor")
 
     def __init__(self, tensor: torch.Tensor, dtype: torch.dtype, start: int, stop: int) -> None:
         self.tensor, self.dtype, self.start, self.stop = tensor, dtype, start, stop
+        self._size = (stop - start) * dtype.itemsize
 
     def __len__(self) -> int:
-        return (self.stop - self.start) * self.dtype.itemsize
+        return self._size
 
-    def __getitem__(self, where: slice) -> Packed:
+    def __getitem__(self, where: slice) -> Any:
         """Transports cut at multiples of 64 bytes, and so never through an element."""
-        first, last, _ = where.indices(len(self))
+        first, last, _ = where.indices(self._size)
+        if last - first in (0, self._size):
+            return self if last > first else b""
         size, start = self.dtype.itemsize, self.start
         return Packed(self.tensor, self.dtype, start + first // size, start + last // size)
 
     def __setitem__(self, where: slice, data: Any) -> None:
-        self[where].unpack(torch.frombuffer(data, dtype=torch.uint8))
+        self[where].unpack(torch.frombuffer(data, dtype=self.dtype))
 
     def write_to(self, room: memoryview) -> None:
-        self.pack(torch.frombuffer(room, dtype=torch.uint8))
+        self.pack(torch.frombuffer(room, dtype=self.dtype))
 
-    def pack(self, flat: torch.Tensor) -> None:
-        for part, packed in self._beside(flat):
+    def pack(self, elements: torch.Tensor) -> None:
+        for part, packed in self._beside(elements):
             _copy(packed, part)
 
-    def unpack(self, flat: torch.Tensor) -> None:
-        for part, packed in self._beside(flat):
+    def unpack(self, elements: torch.Tensor) -> None:
+        for part, packed in self._beside(elements):
             _copy(part, packed)
 
     def own_bytes(self) -> torch.Tensor:
@@ -52,16 +55,21 @@ class Packed:
         size = self.dtype.itemsize
         return flat_bytes(self.tensor)[self.start * size : self.stop * size]
 
-    def _beside(self, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        elements, at = flat.view(self.dtype), 0
-        for part in _views(self.tensor, self.start, self.stop):
-            yield part, elements[at : (at := at + part.numel())].view(part.shape)
+    def _beside(self, elements: torch.Tensor) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        if self.stop - self.start == self.tensor.numel():
+            return [(self.tensor, elements.view_as(self.tensor))]
+        parts = [*_views(self.tensor, self.start, self.stop)]
+        runs = elements.split([part.numel() for part in parts]) if parts[1:] else [elements]
+        return zip(parts, map(torch.Tensor.view_as, runs, parts), strict=True)
 
 
 def is_flat(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether its memory has its elements in row-major order, as `dtype`."""
-    is_lazy = tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor)
-    return tensor.dtype == dtype and tensor.is_contiguous() and not is_lazy
+    return tensor.dtype == dtype and tensor.is_contiguous() and not _is_lazy(tensor)
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor)
 
 
 def room_for(buffers: Buffers) -> list[Any]:
@@ -104,7 +112,7 @@ def _views(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    if target.dtype != source.dtype or any(t.is_conj() or t.is_neg() for t in (target, source)):
+    if target.dtype != source.dtype or _is_lazy(target) or _is_lazy(source):
         target.copy_(source)
     else:
         as_bits(target).copy_(as_bits(source))

@@ -41,14 +41,14 @@ class Ring:
         self._writing = False
 
     def write(
-        self, batches: Iterable[Buffers], size: int, readers: Sequence[Any], wait: Wait
+        self, batches: Iterable[Buffers], size: int, chunk: int, readers: Sequence[Any], wait: Wait
     ) -> Iterator[Buffers]:
         """Gives each batch once it is in the ring, and ends when the readers have them all."""
         with self._lock:
             self._writing = True  # for good after an error, since a reader may still be reading
         if self._made < RING_SIZE:
             self._make_room(size)
-        memory, chunk, unread = self._memory, _chunk_size(size), 0
+        memory, unread = self._memory, 0
         at = end = self._cursor[0] = self._next & -chunk if self._made == RING_SIZE else 0
         for batch in batches:
             for buffer in batch:
@@ -89,10 +89,10 @@ class Ring:
             trim_later(self)
 
     def read(
-        self, batches: Iterable[Buffers], size: int, writer: Any, wait: Wait
+        self, batches: Iterable[Buffers], chunk: int, writer: Any, wait: Wait
     ) -> Iterator[Buffers]:
         """Gives each batch once it is filled."""
-        memory, chunk = self._memory, _chunk_size(size)
+        memory = self._memory
         at = end = 0
         for batch in batches:
             for buffer in batch:
@@ -123,7 +123,7 @@ class Ring:
         return not self._made or os.getpid() != self._pid  # a fork's ring is still its parent's
 
 
-def _chunk_size(size: int) -> int:
+def chunk_size(size: int) -> int:
     """Even a short payload has several chunks. Each size divides a batch and the ring."""
     if size < 1 << 20:
         return 128 << 10

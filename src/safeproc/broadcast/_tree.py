@@ -18,6 +18,7 @@ from ..shm import allocate
 from ._gloo import GlooConnection
 from ._monitor import Monitor
 from ._packed import as_bytes, fill, room_for
+from ._ring import chunk_size
 from ._shm import ALARM, PROGRESS, WAITING_FOR, Host, ShmConnection
 from ._transport import (
     BATCH_SIZE,
@@ -223,9 +224,11 @@ class TreeTransport:
                 continue
             source = None if origin == me else self._next_hop(origin)
             sinks = self._sinks(to, source)
-            if isinstance(to, tuple) and (source is None or me in to):
-                buffers = outgoing[to] if source is None else (into or {})[origin, to]
-                self._stream_packed(buffers, payload.size, source, sinks)
+            if isinstance(to, tuple):
+                buffers = outgoing[to] if source is None else (into or {}).get((origin, to))
+                if buffers or sinks:
+                    buffers = buffers or allocate(payload.sizes)
+                    self._stream_packed(buffers, payload.size, source, sinks)
             elif source is None:
                 self._stream(outgoing[to], payload.size, source, sinks)
             elif (is_ours := to in (EVERYONE, me)) or sinks:
@@ -245,23 +248,27 @@ class TreeTransport:
 
     def _stream_packed(self, buffers: Buffers, size: int, source: Any, sinks: list[Any]) -> None:
         """Only a ring can take a `Packed` as it is, and only from or to its own rank."""
+        chunk = chunk_size(4 * size)  # each costs several calls to torch, so they are fewer
         if source is None:
             is_local = all(type(sink) is ShmConnection for sink in sinks)
-            self._stream(buffers if is_local else as_bytes(buffers), size, source, sinks)
+            self._stream(buffers if is_local else as_bytes(buffers), size, source, sinks, chunk)
         elif type(source) is ShmConnection and not sinks:
-            self._stream(buffers, size, source, sinks)
+            self._stream(buffers, size, source, sinks, chunk)
         else:
-            self._stream(frames := room_for(buffers), size, source, sinks)
+            self._stream(frames := room_for(buffers), size, source, sinks, chunk)
             fill(buffers, frames)
 
     def _next_hop(self, rank: int) -> Any:
         return self._connections[rank if rank in self._local else self._toward[rank]]
 
-    def _stream(self, buffers: Buffers, size: int, source: Any, sinks: list[Any]) -> None:
+    def _stream(
+        self, buffers: Buffers, size: int, source: Any, sinks: list[Any], chunk: int = 0
+    ) -> None:
         """Fill the buffers from `source` unless it is None, and pass each batch on as it comes."""
         batches: Iterable[Buffers] = (buffers,) if size < BATCH_SIZE else split(buffers, BATCH_SIZE)
+        chunk = chunk or chunk_size(size)
         if type(source) is ShmConnection:
-            batches = self._rings[source.rank].read(batches, size, source, self._wait)
+            batches = self._rings[source.rank].read(batches, chunk, source, self._wait)
         elif source is not None:
             batches = source.receive_batches(batches, self._wait)
         readers = []
@@ -271,7 +278,7 @@ class TreeTransport:
             else:
                 batches = sink.send_batches(batches, self._wait)
         if readers:
-            batches = self._rings[self._rank].write(batches, size, readers, self._wait)
+            batches = self._rings[self._rank].write(batches, size, chunk, readers, self._wait)
         for _ in batches:
             pass
 

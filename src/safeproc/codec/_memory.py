@@ -64,13 +64,14 @@ def view_of(region: Region) -> memoryview:
 
 def check_storage(strided: torch.Tensor) -> None:
     """torch's own copies read past the end of a storage that was shrunk or freed."""
-    if not strided.numel() or private.is_zero_tensor(strided):
+    if (last := strided.numel() - 1) < 0 or private.is_zero_tensor(strided):
         return
-    last = sum((n - 1) * step for n, step in zip(strided.shape, strided.stride(), strict=True))
+    if not strided.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(strided.shape, strided.stride(), strict=True))
     needed = (int(strided.storage_offset()) + last + 1) * strided.itemsize
     storage = strided.untyped_storage()
     # A device that is written in Python keeps its bytes elsewhere.
-    if storage.device.type != "meta" and (needed > storage.nbytes() or not storage.data_ptr()):
+    if (needed > storage.nbytes() or not storage.data_ptr()) and storage.device.type != "meta":
         raise _too_small(storage, needed)
 
 

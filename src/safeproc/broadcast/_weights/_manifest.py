@@ -26,6 +26,7 @@ class Manifest:
         self.tensors: dict[str, list[torch.Tensor]] = {}  # one for each of an entry's boxes
         self.values: dict[str, Any] = {}  # as they were given
         self._ties: dict[object, str] = {}
+        self._boxes: dict[Any, Box] = {}
         # No DTensor can exist before its module is loaded, which takes a second.
         self._dtensor: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
@@ -71,16 +72,16 @@ class Manifest:
         if isinstance(value, torch.Tensor):
             shape = tuple(value.shape)
             if self._shards and isinstance(value, self._dtensor):
-                return shape, [local_box(name, value)]
+                return shape, [local_box(name, value, self._boxes)]
             return shape, [(value, Box.whole(shape))]
-        shards = [value] if isinstance(value, Shard) else value
         if not self._shards:
             raise TypeError(f"{name} is a Shard, which needs send_weights and receive_weights")
-        if not is_list_of_shards(shards):
+        if isinstance(value, Shard):
+            box = Box(tuple(value.offset), tuple(value.tensor.shape))
+            return tuple(value.shape), [(value.tensor, box)]
+        if not is_list_of_shards(shards := value):
             raise TypeError(f"{name} is a {type(value).__name__}, and neither a tensor nor a Shard")
-        parts = [
-            (each.tensor, Box(tuple(each.offset), tuple(each.tensor.shape))) for each in shards
-        ]
+        parts = [self._parts(name, each)[1][0] for each in shards]
         if len({(each.shape, each.tensor.dtype, each.tensor.device) for each in shards}) > 1:
             raise ValueError(f"the Shards of {name} differ in their whole shape, dtype or device")
         if any(a.overlaps(b) for (_, a), (_, b) in itertools.combinations(parts, 2)):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from .._channel import Channel
 from .._device import transfer
 from .._packed import Packed, is_flat
 from .._transport import EVERYONE, Into, Outgoing, delivery_order
-from ._offer import Entry
+from ._offer import Box, Entry
 from ._plan import Piece, Round, Route, device_hops
 
 Exchange = Callable[[Outgoing, Into], object]
@@ -20,7 +22,7 @@ TensorsOf = Callable[[str], Sequence[torch.Tensor]]
 
 
 class OwnPiece(NamedTuple):
-    """A piece, by its place in one of this rank's tensors."""
+    """A piece, by its place in one of this rank's tensors: elements `start` to `stop` of a box."""
 
     key: str
     box_index: int
@@ -42,17 +44,25 @@ def own_part(plan: list[Round], rank: int, size: int, entries: dict[str, Entry])
     def own(piece: Piece) -> OwnPiece:
         boxes = entries[piece.key].boxes
         index = 0 if len(boxes) == 1 else [*map(piece.box.overlaps, boxes)].index(True)
-        slices = None
-        if piece.box != boxes[index]:
-            sides = zip(*piece.box, boxes[index].offset, strict=True)
-            slices = tuple(slice(at - base, at - base + n) for at, n, base in sides)
-        return OwnPiece(piece.key, index, slices, piece.start, piece.stop, dtype_named(piece.dtype))
+        slices, first = _place(piece.box, boxes[index])
+        start, stop = first + piece.start, first + piece.stop
+        return OwnPiece(piece.key, index, slices, start, stop, dtype_named(piece.dtype))
 
     def in_order(routes: Round) -> list[Route]:
         ours = (each for each in routes if rank == each.sender or rank in each.receivers)
         return sorted(ours, key=lambda each: delivery_order(each.sender, each.receivers, size))
 
     return [[(route, [*map(own, each[route])]) for route in in_order(each)] for each in plan]
+
+
+@functools.lru_cache(1024)
+def _place(inner: Box, outer: Box) -> tuple[tuple[slice, ...] | None, int]:
+    """Whole rows need no view of their own, since they are a range of the outer box's elements."""
+    if inner.size[1:] == outer.size[1:]:
+        rows_before = inner.offset[0] - outer.offset[0] if inner.size else 0
+        return None, rows_before * math.prod(outer.size[1:])
+    sides = zip(*inner, outer.offset, strict=True)
+    return tuple(slice(at - base, at - base + n) for at, n, base in sides), 0
 
 
 @torch.inference_mode()  # the only mode that may write to every tensor
@@ -79,11 +89,11 @@ def _packed(piece: OwnPiece, tensors_of: TensorsOf) -> Packed:
 
 def _buffer(piece: OwnPiece, tensors_of: TensorsOf) -> Any:
     """The tensor's own bytes, where they are the ones that travel."""
-    part = _packed(piece, tensors_of)
-    if not (part.tensor.is_cpu and is_flat(part.tensor, part.dtype)):
-        return part
-    itemsize = part.dtype.itemsize
-    return view_of(region_of(part.tensor))[part.start * itemsize : part.stop * itemsize]
+    tensor = tensors_of(piece.key)[piece.box_index]
+    if piece.slices is not None or not (tensor.is_cpu and is_flat(tensor, piece.dtype)):
+        return _packed(piece, tensors_of)
+    itemsize = piece.dtype.itemsize
+    return view_of(region_of(tensor))[piece.start * itemsize : piece.stop * itemsize]
 
 
 def _move_on_device(channel: Channel, route: Route, parts: list[Packed]) -> None:
@@ -97,7 +107,7 @@ def _move_on_device(channel: Channel, route: Route, parts: list[Packed]) -> None
             flats.append(torch.empty(len(part), dtype=torch.uint8, device=device))
             staged.append((part, flats[-1]))
     for part, flat in staged if me == route.sender else ():
-        part.pack(flat)
+        part.pack(flat.view(part.dtype))
     if len(route.receivers) == channel.size - 1:
         transfer(group, flats, route.sender, EVERYONE)
     else:
@@ -105,4 +115,4 @@ def _move_on_device(channel: Channel, route: Route, parts: list[Packed]) -> None
             if me in hop:
                 transfer(group, flats, *hop)
     for part, flat in staged if me != route.sender else ():
-        part.unpack(flat)
+        part.unpack(flat.view(part.dtype))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -38,23 +37,23 @@ class Shard:
             raise ValueError(f"a box of {size} at {self.offset} does not fit into {self.shape}")
 
 
-def local_box(name: str, dtensor: Any) -> tuple[torch.Tensor, Box]:
-    mesh, local = dtensor.device_mesh, dtensor.to_local()
-    shape, place = tuple(dtensor.shape), mesh.get_coordinate()
-    if place is None:  # this rank is not in the mesh
-        return local, Box((0,), (0,))
-    try:
-        box = _box_of(shape, dtensor.placements, tuple(mesh.shape), tuple(place))
-    except ValueError as error:
-        raise ValueError(f"{name} has the placements {dtensor.placements}: {error}") from None
+def local_box(name: str, dtensor: Any, known: dict[Any, Box]) -> tuple[torch.Tensor, Box]:
+    """`known` has the boxes of earlier tensors, since a model's layers repeat."""
+    mesh, placements, local = dtensor.device_mesh, dtensor.placements, dtensor.to_local()
+    if (box := known.get(key := (mesh, placements, dtensor.shape))) is None:
+        if (place := mesh.get_coordinate()) is None:  # this rank is not in the mesh
+            return local, Box((0,), (0,))
+        try:
+            box = known[key] = _box_of(tuple(dtensor.shape), placements, mesh.shape, place)
+        except ValueError as error:
+            raise ValueError(f"{name} has the placements {placements}: {error}") from None
     if box.size != local.shape and (box.elements or local.numel()):
         raise ValueError(f"{name} has a shard of {list(local.shape)}, and not {list(box.size)}")
     return local, box
 
 
-@functools.lru_cache(1024)
 def _box_of(
-    shape: tuple[int, ...], placements: Any, mesh: tuple[int, ...], place: tuple[int, ...]
+    shape: tuple[int, ...], placements: Any, mesh: Sequence[int], place: Sequence[int]
 ) -> Box:
     if any(each.is_partial() for each in placements):
         raise ValueError("a partial sum is no weight yet, so redistribute it first")
