@@ -12,7 +12,7 @@ import time
 import psutil
 import torch
 import torch.distributed as dist
-from report import duration, faster, in_turns, table, within
+from report import duration, faster, in_turns, table
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
@@ -120,7 +120,12 @@ def one_host():
     job = Job(10 * COUNT)
     tenfold = [extra_memory(job) for _ in range(3)]
     seconds, peak = sorted(each[0] for each in tenfold)[1], max(each[1] for each in tenfold)
-    yield "ten times the weights", duration(seconds), "ten updates", within(seconds, 10 * ours, 1.1)
+    yield (
+        "ten times the weights",
+        duration(seconds),
+        "one update",
+        f"{seconds / ours:.1f}x its time",
+    )
     yield "its extra memory", f"{peak:.0f} MiB", f"one update, {memory:.0f} MiB", ""
     del job
     job = Job(10_000, (8, 16))

@@ -224,7 +224,8 @@ def test_a_sharded_trainers_weights_arrive_through_load_weights(run, expected, t
             load = worker.get_model().load_weights
             return safeproc.broadcast.receive_weights(load, worker.weights).version
 
-        with safeproc.launch(Trainer, world_size=2) as trainer, engine(tensor_parallel_size=2) as llm:
+        trainer = safeproc.launch(Trainer, world_size=2)
+        with trainer, engine(tensor_parallel_size=2) as llm:
             before, sent = answers(llm), trainer.options(reply=0).submit("send")
             llm.collective_rpc(join, args=(ADDRESS, 2, 4))
             result = before, llm.collective_rpc(receive), answers(llm), sent.result()
