@@ -56,13 +56,13 @@ def kill_the_core_while_a_worker_hangs(server):
 def sigterm(server):
     server.process.terminate()
     code = server.process.wait(60)
-    return f"exit {code}, {left(server)}, {len(server.new_shared_memory())} in /dev/shm"
+    return f"exit {code}, {left(server)}, {len(server.shared_memory_left())} in /dev/shm"
 
 
 def ctrl_c(server):
     server.ctrl_c()
     code = server.process.wait(60)
-    return f"exit {code}, {left(server)}, {len(server.new_shared_memory())} in /dev/shm"
+    return f"exit {code}, {left(server)}, {len(server.shared_memory_left())} in /dev/shm"
 
 
 def outcome(backend, fault):

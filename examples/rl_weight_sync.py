@@ -92,7 +92,8 @@ class Trainer:
             if self.me.rank == 0:
                 settings = {"runtime": "ray"} if self.options.ray else {"threads": self.me.threads}
                 settings |= {"world_size": ENGINE_RANKS, "max_restarts": 1, "on_restart": catch_up}
-                engines = safeproc.launch(Engine, (self.address, self.me.world_size), **settings)
+                place = self.address, self.me.world_size
+                engines = safeproc.launch(Engine, place, preload="sharded_gpt2", **settings)
                 self.engines = stack.enter_context(engines)
                 engines.submit("join")
             for step in range(self.options.steps):

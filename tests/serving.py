@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import signal
 import socket
 import sys
@@ -76,9 +77,8 @@ def serve(backend, layout, fault=None, **env):
         env = ENV | env | {"FAULTS": folder, "TMPDIR": folder}
         if fault:
             pathlib.Path(folder, fault).touch()
-        shared = set(os.listdir("/dev/shm"))
         with started([*command, *as_flags(options)], env=env, stdout=log, stderr=log) as process:
-            server = Server(process, port, pathlib.Path(folder), shared)
+            server = Server(process, port, pathlib.Path(folder))
             try:
                 server.wait_until_ready()
                 yield server
@@ -96,10 +96,10 @@ class StartError(Exception):
 
 
 class Server:
-    def __init__(self, process, port, folder, shared_before):
+    def __init__(self, process, port, folder):
         import openai
 
-        self.process, self.folder, self._shared_before = process, folder, shared_before
+        self.process, self.folder = process, folder
         self._port, self.family = port, []
         url = f"http://127.0.0.1:{port}/v1"
         direct = openai.DefaultHttpxClient(trust_env=False)
@@ -113,6 +113,8 @@ class Server:
             time.sleep(0.25)
         front_end = psutil.Process(self.process.pid)
         self.family = [front_end, *front_end.children(recursive=True)]
+        maps = "".join(pathlib.Path(f"/proc/{each.pid}/maps").read_text() for each in self.family)
+        self.shared_memory = set(re.findall(r"/dev/shm/\S+", maps))
         self.core = next(each for each in self.family if "EngineCor" in each.name())
 
     def end(self):
@@ -164,8 +166,8 @@ class Server:
         seconds_until(lambda: all(map(is_gone, pids)), seconds)
         return [pid for pid in pids if not is_gone(pid)]
 
-    def new_shared_memory(self):
-        return set(os.listdir("/dev/shm")) - self._shared_before
+    def shared_memory_left(self):
+        return [*filter(os.path.exists, self.shared_memory)]
 
     def ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)

@@ -71,7 +71,7 @@ def test_the_demo(expected, tmp_path):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "ray"])
 def test_the_rl_loop_learns_and_its_engine_has_the_current_weights_after_a_death(launcher, request):
-    command = example("rl_weight_sync.py", "--steps=4", "--kill-at=2")
+    command = example("rl_weight_sync.py", "--steps=5", "--kill-at=2")
     if launcher == "ray":
         request.getfixturevalue("ray_installed")
         command.append("--ray")
@@ -81,7 +81,7 @@ def test_the_rl_loop_learns_and_its_engine_has_the_current_weights_after_a_death
     output = run_command(command, env=ONE_THREAD, timeout=380).stdout
     steps = re.findall(r"step (\d): weights (\d), gap (\S+), reward (\S+),", output)
     numbers, versions, gaps, rewards = ([*map(float, each)] for each in zip(*steps, strict=True))
-    assert "has died" in output and numbers == versions == [0, 1, 2, 3]
+    assert "has died" in output and numbers == versions == [0, 1, 2, 3, 4]
     assert max(gaps) < 0.01 and rewards[-1] > rewards[0] + 0.15
 
 

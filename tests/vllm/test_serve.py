@@ -65,5 +65,5 @@ def test_a_clean_exit(how):
         assert server.answers()
         server.ctrl_c() if how == "Ctrl-C" else server.process.terminate()
         assert server.process.wait(60) == 0
-        assert not server.survivors(5) and not server.new_shared_memory()
+        assert not server.survivors(5) and not server.shared_memory_left()
         assert "Traceback" not in server.log() and "ERROR" not in server.log()
