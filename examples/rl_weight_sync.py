@@ -97,13 +97,13 @@ class Trainer:
                 self.engines = stack.enter_context(engines)
                 engines.submit("join")
             for step in range(self.options.steps):
-                if (samples := self.collect(step, crash=step == self.options.kill_at)) is None:
+                if (samples := self.collect(step)) is None:
                     yield "The engine has died, and is joining again."
                     self.group = None
-                    samples = self.collect(step, crash=False)
+                    samples = self.collect(step, is_retry=True)
                 yield f"step {step}: {self.learn(*zip(*samples, strict=True))}"
 
-    def collect(self, step, crash):
+    def collect(self, step, is_retry=False):
         """Samples from the current weights, or None on all ranks if the engine dies meanwhile."""
         rank, size, futures = self.me.rank, self.me.world_size + ENGINE_RANKS, []
         if self.group is None:
@@ -115,10 +115,12 @@ class Trainer:
                 keys = [(self.options.seed, step, number) for number in range(SAMPLES)]
                 futures = [one.submit("generate", self.prompt_ids, *key) for key in keys]
             broadcast.send_weights(self.model, self.group, version=step)
-            if crash and rank == 0:
+            if rank == 0 and step == self.options.kill_at and not is_retry:
                 self.engines[1].submit("crash")
             samples = [future.result() for future in futures]
-        except (safeproc.WorkerDiedError, safeproc.BroadcastError):
+        except (safeproc.WorkerDiedError, safeproc.BroadcastError) as error:
+            if is_retry or "does not match" in str(error):
+                raise
             samples = None
             for future in futures:
                 future.cancel()

@@ -1,7 +1,6 @@
 """Weight updates in place."""
 
-import logging
-import unittest.mock
+import contextlib
 
 import numpy as np
 import pytest
@@ -157,13 +156,13 @@ def wrappers_at_any_depth(on):
 
 def buffers_that_are_not_in_the_state_dict(on):
     module = torch.nn.Module()
-    module.register_buffer("angles", ramp(4) + on.rank, persistent=False)
-    module.register_buffer("cache", torch.zeros(1 + on.rank % 2) + on.rank, persistent=False)
-    with unittest.mock.patch.object(logging.getLogger("safeproc.broadcast"), "warning") as warning:
+    module.register_buffer("same", ramp(40, 500), persistent=False)
+    module.register_buffer("angles", ramp(4), persistent=False)
+    on.into(module)  # here, a warning would be an error
+    module.angles += on.rank % 2
+    with pytest.warns(match=": angles\\. ") if on.rank % 2 else contextlib.nullcontext():
         on.into(module)
-    assert_same(module.angles, ramp(4))
-    assert module.cache[0] == (on.rank if on.rank % 2 else 0)
-    assert [call.args[1] for call in warning.mock_calls] == ["cache"] * (on.rank % 2)
+    assert_same(module.angles, ramp(4) + on.rank % 2)
 
 
 def the_shared_memory_is_one_ring(on):

@@ -103,6 +103,26 @@ def test_it_listens_only_at_the_address_and_a_stranger_does_no_harm():
     assert ours == ([0, 1], {"127.0.0.9"}) and all(ip.startswith("127.") for ip in theirs[1])
 
 
+def test_a_member_that_has_connected_to_itself_leaves_the_port_to_rank_0():
+    address = free_address()
+
+    def work(rank, store):
+        def connect_from_the_same_port(place, seconds):
+            socket.create_connection = usual
+            link = usual(place, seconds, source_address=place)
+            threading.Timer(0.2, store.set, ("connected", "")).start()
+            return link
+
+        usual = socket.create_connection
+        if rank:
+            socket.create_connection = connect_from_the_same_port
+        else:
+            store.wait(["connected"])
+        return ranks_in(safeproc.join(address, rank, 2, timeout=20))
+
+    assert run_ranks(work, init=False) == [[0, 1]] * 2
+
+
 def test_later_calls_do_not_inherit_the_timeout_of_the_join(address):
     def work(rank, store):
         group = safeproc.join(address, rank, 2, timeout=30)

@@ -1,5 +1,6 @@
 """`send_weights` and `receive_weights`. In most cases ranks 0 and 1 send, and 2 and 3 receive."""
 
+import contextlib
 import os
 import signal
 import time
@@ -12,11 +13,13 @@ import torch.distributed as dist
 from broadcast.routes import run_cases
 from codec.kinds import UNQUANTIZED, all_bytes, assert_same
 
-from safeproc import BroadcastError, DeadlineError, broadcast
+import safeproc
+from safeproc import BroadcastError, DeadlineError, RemoteError, broadcast
 from safeproc.broadcast import Shard
 from safeproc.broadcast._weights import _roles, _session
 
 from harness import run_ranks
+from probes import Probe
 
 SHAPES = {
     "wide": (5, 70_001),
@@ -115,6 +118,30 @@ def ties(on):
             update(on, source, tied(2), {"bucket_bytes": 100})
 
 
+def names_that_differ_only_by_ddps_word(on):
+    both = {"w": torch.ones(1), "module.w": torch.full((1,), 2.0)}
+    if update(on, both, target := {name: torch.zeros(1) for name in both}):
+        assert_same(target, both)
+    with pytest.raises(BroadcastError, match="w differs from another name only by"):
+        update(on, both, {"module.w": torch.zeros(1)}, strict=False)
+
+
+def any_version_and_tied_tensors_of_its_own_for_a_function(on):
+    def load(pairs):
+        assert [tensor.add_(1).item() for _, tensor in pairs] == [2, 2]
+
+    source = dict.fromkeys("ab", torch.ones(1))
+    if got := update(on, source, load, {"version": torch.tensor([1, 2])}):
+        assert got.version.tolist() == [1, 2]
+    with pytest.raises(BroadcastError, match="before it returns"):
+        update(on, source, lambda pairs: (yield from pairs))
+    target = dict.fromkeys("ab", torch.zeros(1))
+    update(on, source, target)
+    with pytest.raises(BroadcastError, match="sends version 1") as caught:
+        update(on, source, target, {"version": on.rank})
+    assert not caught.value.incomplete
+
+
 def a_generator_that_uses_one_buffer(on):
     def source():
         buffer = torch.empty(10, 50)
@@ -187,7 +214,6 @@ def a_mismatch_is_named_before_any_write(on):
             update(on, {"a": torch.ones(3), "b": sent}, target)
         assert not target["a"].any() and not caught.value.incomplete
     for text, call in [
-        ("sends version 1", lambda: update(on, {}, {}, {"version": on.rank})),
         ("no rank of the group has called receive_weights", lambda: on.send({})),
         ("no rank of the group has called send_weights", lambda: on.receive({})),
         ("the target must be a module", lambda: update(on, {}, 3)),
@@ -234,6 +260,8 @@ CASES = [
     every_dtype_takes_its_own_bytes,
     an_adapter_alone,
     ties,
+    names_that_differ_only_by_ddps_word,
+    any_version_and_tied_tensors_of_its_own_for_a_function,
     a_generator_that_uses_one_buffer,
     a_generator_and_a_function_hold_only_a_few_tensors,
     a_function_beside_a_module,
@@ -293,6 +321,22 @@ def test_a_rank_that_never_reaches_the_call_is_named_at_the_timeout():
     assert run_cases("shm", [case]) == [([1], False), None, ([1], False), ([1], False)]
 
 
+def test_an_engines_owner_learns_that_its_target_is_incomplete():
+    def work():
+        def source():
+            yield "a", torch.ones(9)
+            raise OSError("torn")
+
+        if dist.get_rank() == 0:
+            return broadcast.receive_weights({"a": torch.zeros(9)})
+        with contextlib.suppress(BroadcastError):
+            return broadcast.send_weights(source(), bucket_bytes=4)
+
+    with safeproc.launch(Probe, world_size=2) as engines, pytest.raises(RemoteError) as caught:
+        engines.call("run", work)
+    assert caught.value.incomplete
+
+
 def mlp(seed, dtype=torch.float32):
     torch.manual_seed(seed)
     layers = torch.nn.Linear(7, 8), torch.nn.Linear(8, 12), torch.nn.Linear(12, 1)
@@ -342,6 +386,10 @@ def test_real_meshes():
             if rank < 4:
                 broadcast.send_weights({"w": DTensor.from_local(torch.ones(2), line, [Partial()])})
             broadcast.receive_weights({"w": torch.ones(2)})
+        if rank < 3:
+            with pytest.raises(DeadlineError, match=r"ranks \[3\]"):
+                broadcast.all_gather_object(rank, square, timeout=3)
+        dist.barrier()
         if rank >= 4:
             with pytest.raises(ValueError, match="not a member of the mesh"):
                 broadcast.all_gather_object(rank, square)

@@ -3,7 +3,7 @@
 They unpickle what the group's members send, as torch's do.
 """
 
-from . import _call, _channel, _groups, _rendezvous, _wait
+from . import _channel, _groups, _rendezvous, _wait
 from ._drop_ins import broadcast_object_list, broadcast_pyobj, recv_object_list, send_object_list
 from ._objects import (
     all_gather_object,
@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # For safeproc's other parts.
-_seconds_of = _call.seconds_of
+_seconds_of = _wait.seconds_of
 _channel_of = _channel.channel_of
 _declare_world_of_one = _channel.declare_world_of_one
 _join = _rendezvous.join

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import array
-import datetime
 import functools
-import math
-import numbers
 import operator
 import time
 import traceback
@@ -20,6 +17,7 @@ from ..errors import BroadcastError
 from ._channel import Channel, gather_plain
 from ._device import transfer
 from ._transport import EVERYONE, FAILED, Incoming, Into, Outgoing, Transport
+from ._wait import seconds_of
 
 Prepare = Callable[[Channel, Transport, int, float | None, Any], Any]
 
@@ -66,17 +64,6 @@ def _integer(value: Any, word: str) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{word} must be an integer, not {value!r}") from None
-
-
-def seconds_of(timeout: Any) -> float:
-    """Zero or less means that the time is up. Capped, since waits overflow on infinity."""
-    if isinstance(timeout, datetime.timedelta):
-        timeout = timeout.total_seconds()
-    if not isinstance(timeout, numbers.Real):
-        raise TypeError(f"a timeout must be a number of seconds, not {timeout!r}")
-    if math.isnan(timeout):
-        raise ValueError("a timeout must be a number of seconds, not NaN")
-    return min(float(timeout), 1e8)
 
 
 def run(

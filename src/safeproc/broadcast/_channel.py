@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import os
 import pickle
 import threading
@@ -25,6 +26,7 @@ from ._groups import group_of_mesh
 from ._shm import Host, host_key, new_address
 from ._transport import EVERYONE, Members, Transport
 from ._tree import TreeTransport
+from ._wait import seconds_of
 
 _SET_UP = 1  # a tag
 _logger = logging.getLogger("safeproc.broadcast")
@@ -179,13 +181,14 @@ def declare_world_of_one(alone: bool) -> None:
     _world_of_one = alone
 
 
-def channel_of(group: Any) -> Channel:
+def channel_of(group: Any, timeout: Any = None) -> Channel:
+    """`timeout` is for a mesh whose ranks have yet to form a group."""
     if group is None:
         group = private.default_group()
-    return _channels.get(id(group)) or _new_channel(group)
+    return _channels.get(id(group)) or _new_channel(group, timeout)
 
 
-def _new_channel(group: Any) -> Channel:
+def _new_channel(group: Any, timeout: Any) -> Channel:
     if group is None:
         if not _world_of_one:
             raise ValueError("there is no default process group: initialise one, or pass group=")
@@ -194,7 +197,7 @@ def _new_channel(group: Any) -> Channel:
         raise ValueError("this rank is not a member of the group")
     names = None
     if hasattr(group, "get_coordinate"):
-        group, names = group_of_mesh(group)
+        group, names = group_of_mesh(group, math.inf if timeout is None else seconds_of(timeout))
         if id(group) in _channels:
             return _channels[id(group)]
     if not hasattr(group, "allgather"):

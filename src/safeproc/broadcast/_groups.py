@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import math
 import os
 import socket
-import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,11 @@ _mesh_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]
 _mesh_groups = weakref.WeakKeyDictionary()  # by the default group, and then by their ranks
 
 
+def _limit(seconds: float) -> datetime.timedelta:
+    """To a store, zero would mean no limit."""
+    return datetime.timedelta(seconds=min(max(seconds, 0.001), LONGEST_SECONDS))
+
+
 def new_listener(host: str, port: int = 0) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
@@ -38,25 +43,32 @@ def open_store(host: str, port: int, seconds: float, listener: socket.socket | N
         host,
         port,
         is_master=listener is not None,
-        timeout=datetime.timedelta(seconds=min(seconds, LONGEST_SECONDS)),
+        timeout=_limit(seconds),
         wait_for_workers=False,
         master_listen_fd=listener and listener.detach(),
     )
 
 
 def exchange_places(
-    store: Any, rank: int, size: int, host: str, device: torch.device
+    store: Any,
+    rank: int,
+    size: int,
+    host: str,
+    device: torch.device,
+    seconds: float = math.inf,
+    names: Sequence[int] = (),
 ) -> tuple[list[str], bool]:
     """Each rank's host, and whether each has a GPU of its own. NCCL refuses two ranks on one."""
     gpu = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else ""
     keys = [f"member/{each}" for each in range(size)]
     store.set(keys[rank], f"{host} {gpu}")
     try:
-        members = [store.get(key).decode().split(" ") for key in keys]
-    except _c10d.DistStoreError:
+        store.wait(keys, store.timeout if seconds == math.inf else _limit(seconds))
+    except RuntimeError:  # each kind of store has its own error for a timeout
         late = [each for each, key in enumerate(keys) if not store.check([key])]
+        late = [names[each] for each in late] if names else late
         raise DeadlineError(f"the new group timed out waiting for ranks {late}", late) from None
-    hosts, gpus = zip(*members, strict=True)
+    hosts, gpus = zip(*(store.get(key).decode().split(" ") for key in keys), strict=True)
     return list(hosts), len(set(gpus) - {""}) == size
 
 
@@ -65,7 +77,7 @@ def new_group(
 ) -> Any:
     """gloo listens at `address`. `seconds` limit its connecting, and not the later calls."""
     made, kinds = _c10d.ProcessGroup(store, rank, size), _c10d.ProcessGroup.BackendType
-    limit = datetime.timedelta(seconds=min(max(seconds, _CONNECT_SECONDS), LONGEST_SECONDS))
+    limit = _limit(max(seconds, _CONNECT_SECONDS))
     address = None if _INTERFACE in os.environ else address
     gloo = private.new_gloo(_c10d.PrefixStore("cpu/", store), rank, size, address, limit)
     private.set_backend_timeout(gloo, dist.default_pg_timeout)
@@ -77,16 +89,16 @@ def new_group(
     return made
 
 
-def form_group(store: Any, rank: int, size: int, address: str | None, deadline: float) -> Any:
+def form_group(
+    store: Any, rank: int, size: int, address: str | None, seconds: float, names: Sequence[int] = ()
+) -> Any:
     """It has NCCL too if every member is using a GPU of its own."""
     device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     try:
-        own_gpus = exchange_places(store, rank, size, "", device)[1]
-        group = new_group(store, rank, size, address, own_gpus, deadline - time.monotonic())
+        own_gpus = exchange_places(store, rank, size, "", device, seconds, names)[1]
+        return new_group(store, rank, size, address, own_gpus, seconds)
     except RuntimeError as error:
         raise BroadcastError(f"a rank was lost while the group was forming: {error}") from error
-    store.set_timeout(dist.default_pg_timeout)
-    return group
 
 
 @contextlib.contextmanager
@@ -107,7 +119,7 @@ def gloo_at(address: str) -> Iterator[None]:
         del os.environ[_INTERFACE]  # the user's own groups may span other hosts
 
 
-def group_of_mesh(mesh: Any) -> tuple[Any, list[int] | None]:
+def group_of_mesh(mesh: Any, seconds: float) -> tuple[Any, list[int] | None]:
     """The group of all its ranks, and their global ranks if torch does not know that group."""
     if mesh.get_coordinate() is None:
         raise ValueError("this rank is not a member of the mesh")
@@ -120,6 +132,5 @@ def group_of_mesh(mesh: Any) -> tuple[Any, list[int] | None]:
     groups, key = _mesh_groups.setdefault(world, {}), tuple(ranks)
     if key not in groups:
         store = _c10d.PrefixStore(f"safeproc/mesh/{ranks}", world.get_group_store())
-        deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
-        groups[key] = form_group(store, ranks.index(world.rank()), len(ranks), None, deadline)
+        groups[key] = form_group(store, ranks.index(world.rank()), len(ranks), None, seconds, ranks)
     return groups[key], ranks

@@ -33,7 +33,7 @@ def broadcast_object(
     without it, CPU tensors stay on the CPU and GPU tensors land on this rank's current device.
     `timeout` is in seconds, and None means the group's own.
     """
-    channel = channel_of(group)
+    channel = channel_of(group, timeout)
     root = channel.places.get(src) if group_src is None and type(src) is int else None
     if root is None:
         root = root_of(channel, src, group_src, "src")
@@ -55,7 +55,7 @@ def all_gather_object(
     transport: str = "auto",
 ) -> list[Any]:
     """Return every rank's object, in the order of the group's ranks."""
-    channel = channel_of(group)
+    channel = channel_of(group, timeout)
     target = None if device is None else resolve_device(device)
     incoming = run(channel, transport, timeout, _call.ALL_GATHER, {EVERYONE: obj}, None)
     return _in_rank_order(channel, obj, incoming or {}, target)
@@ -72,7 +72,7 @@ def gather_object(
     transport: str = "auto",
 ) -> list[Any] | None:
     """Return every rank's object on `dst`, and None on the other ranks."""
-    channel = channel_of(group)
+    channel = channel_of(group, timeout)
     root = root_of(channel, dst, group_dst, "dst")
     target = None if device is None else resolve_device(device)
     ours = {} if root == channel.rank else {root: obj}
@@ -91,7 +91,7 @@ def scatter_object(
     transport: str = "auto",
 ) -> Any:
     """The source gives one object for each rank of the group, and each rank returns its own."""
-    channel = channel_of(group)
+    channel = channel_of(group, timeout)
     root = root_of(channel, src, group_src, "src")
     target = None if device is None else resolve_device(device)
     incoming = run(channel, transport, timeout, _call.SCATTER + 16 * root, objects, _deal)
@@ -100,7 +100,7 @@ def scatter_object(
 
 def auto_transport(group: Any = None, *, timeout: float | None = None) -> str:
     """What `transport="auto"` uses in this group: "shm", "group" or "shm+group". A collective."""
-    channel = channel_of(group)
+    channel = channel_of(group, timeout)
     run(channel, "auto", timeout, _call.CONNECT, {}, None)
     return channel.route
 

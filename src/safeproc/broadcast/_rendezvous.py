@@ -15,16 +15,18 @@ import os
 import pathlib
 import selectors
 import socket
+import struct
 import time
 import urllib.parse
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import torch.distributed as dist
 
 from ..errors import BroadcastError, DeadlineError
-from ._call import seconds_of
 from ._groups import form_group, new_listener, open_store
+from ._wait import seconds_of
 
 _POLL_SECONDS = 0.02
 _STORE_SECONDS = 10.0
@@ -37,7 +39,7 @@ class _Hello(msgspec.Struct):
     hostname: str = ""
 
 
-class _News(msgspec.Struct):
+class _News(msgspec.Struct, forbid_unknown_fields=True):
     """From rank 0: who is absent so far, why a member is refused, or where the store is."""
 
     absent: list[int] = []
@@ -60,8 +62,12 @@ def join(address: str, rank: int, world_size: int, *, timeout: float | None = 12
         store, own_host = attempt.meet_at_file(pathlib.Path(place))
     else:
         host, port = _host_and_port(attempt.address)
-        store, own_host = (attempt.visit if rank else attempt.host)(host, port)
-    return form_group(store, rank, size, own_host, deadline)
+        store, own_host = (attempt.connect if rank else attempt.listen)(host, port)
+    group = form_group(
+        store, rank, size, own_host, max(deadline - time.monotonic(), _STORE_SECONDS)
+    )
+    store.set_timeout(dist.default_pg_timeout)  # NCCL uses it later
+    return group
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -79,8 +85,9 @@ class _Attempt:
     def __init__(self, address: str, rank: int, size: int, deadline: float) -> None:
         self.address, self._rank, self._size, self._deadline = address, rank, size, deadline
         self._came = {rank}
+        self._obstacle = ""  # why rank 0 could not be reached at the last try
 
-    def host(self, host: str, port: int) -> tuple[Any, str]:
+    def listen(self, host: str, port: int) -> tuple[Any, str]:
         try:
             listener = new_listener(host, port)
         except OSError as error:
@@ -128,14 +135,14 @@ class _Attempt:
         members[hello.rank] = peer
         return True
 
-    def visit(self, host: str, port: int) -> tuple[Any, str]:
+    def connect(self, host: str, port: int) -> tuple[Any, str]:
         """It keeps trying, since rank 0 may come late, or give up and come again."""
         absent = [0]
         while True:
             news, seconds = _News(), self._seconds_left(absent)
             with (
                 contextlib.suppress(OSError, ValueError, msgspec.DecodeError),
-                socket.create_connection((host, port), seconds) as link,
+                self._connection(host, port, seconds) as link,
                 link.makefile("rb") as lines,
             ):
                 own_host = link.getsockname()[0]
@@ -150,15 +157,28 @@ class _Attempt:
                 return _visit_store(host, news.store[1]), own_host
             time.sleep(_POLL_SECONDS)
 
+    def _connection(self, host: str, port: int, seconds: float) -> socket.socket:
+        try:
+            link, self._obstacle = socket.create_connection((host, port), seconds), ""
+        except OSError as error:
+            self._obstacle = f" ({error})"
+            raise
+        if link.getsockname() == link.getpeername():
+            # While nobody listens, Linux may pick this very port for our end. Rank 0 needs it.
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            link.close()
+            raise ConnectionRefusedError
+        return link
+
     def meet_at_file(self, path: pathlib.Path) -> tuple[Any, str]:
         """Each member locks a file of its own beside `path`, and rank 0 writes its news into it."""
         import fcntl
 
-        paths = [path.with_name(f"{path.name}.{rank}") for rank in range(self._size)]
+        paths = [path.with_name(f"{path.name}.safeproc-{rank}") for rank in range(self._size)]
         own = _Hello(self._rank, self._size, socket.gethostname())
         with open(paths[self._rank], "a+b", 0) as file, contextlib.ExitStack() as stack:
             deadline = time.monotonic() + 1  # another member may be testing the lock
-            while _is_locked(file, fcntl.LOCK_EX):
+            while not _try_lock(file, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     raise BroadcastError(self._objection(own, is_taken=True), self._rank)
                 time.sleep(_POLL_SECONDS / 4)
@@ -197,7 +217,7 @@ class _Attempt:
         return ""
 
     def _absent(self, present: Iterable[int]) -> list[int]:
-        """Those that never came. Only if all did, those that have given up since."""
+        """The ranks to blame: those that never came, or if all did, those that have left since."""
         here = set(present)
         self._came |= here
         everyone = set(range(self._size))
@@ -206,7 +226,8 @@ class _Attempt:
     def _seconds_left(self, absent: list[int]) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
             raise DeadlineError(
-                f"join timed out at {self.address} waiting for ranks {absent}", absent
+                f"join timed out at {self.address} waiting for ranks {absent}{self._obstacle}",
+                absent,
             )
         return min(left, _STORE_SECONDS)
 
@@ -237,15 +258,14 @@ def _own_host_toward(host: str, port: int) -> str:
         return str(probe.getsockname()[0])
 
 
-def _is_locked(file: Any, kind: int) -> bool:
-    """Takes the lock if it is free."""
+def _try_lock(file: Any, kind: int) -> bool:
     import fcntl
 
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
-        return True
-    return False
+        return False
+    return True
 
 
 def _present(path: pathlib.Path) -> _Hello | None:
@@ -253,6 +273,6 @@ def _present(path: pathlib.Path) -> _Hello | None:
     import fcntl
 
     with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), open(path, "rb") as file:
-        if _is_locked(file, fcntl.LOCK_SH):
+        if not _try_lock(file, fcntl.LOCK_SH):
             return msgspec.json.decode(file.read(), type=_Hello)  # an answer would trail it
     return None

@@ -247,7 +247,7 @@ class TreeTransport:
         return [each for each in hops if each is not source]
 
     def _stream_packed(self, buffers: Buffers, size: int, source: Any, sinks: list[Any]) -> None:
-        """Only a ring can take a `Packed` as it is, and only from or to its own rank."""
+        """Like `_stream`, with real bytes in place of each `Packed` unless only a ring sees it."""
         chunk = chunk_size(4 * size)  # each costs several calls to torch, so they are fewer
         if source is None:
             is_local = all(type(sink) is ShmConnection for sink in sinks)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import collections
+import datetime
+import math
+import numbers
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -80,3 +84,14 @@ class Spinner:
             else:
                 give_way()  # os.sched_yield would keep the GIL
         return True
+
+
+def seconds_of(timeout: Any) -> float:
+    """Zero or less means that the time is up. Capped, since waits overflow on infinity."""
+    if isinstance(timeout, datetime.timedelta):
+        timeout = timeout.total_seconds()
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"a timeout must be a number of seconds, not {timeout!r}")
+    if math.isnan(timeout):
+        raise ValueError("a timeout must be a number of seconds, not NaN")
+    return min(float(timeout), 1e8)

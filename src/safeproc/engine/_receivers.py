@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
-from ..errors import DeadlineError, RemoteError
+from ..errors import DeadlineError, RemoteError, SafeprocError
 from ._bodies import decode
 from ._call import Call, Outcome
 from ._interrupts import InterruptibleFuture
@@ -24,7 +24,9 @@ END = object()  # the value that follows a stream's last item
 def error_of(outcome: Outcome) -> BaseException | None:
     if outcome.error is not None and outcome.cause:
         with contextlib.suppress(Exception):  # the text has it all
-            outcome.error.__cause__ = decode(outcome.cause)
+            outcome.error.__cause__ = cause = decode(outcome.cause)
+            if isinstance(cause, SafeprocError) and cause.incomplete:
+                outcome.error.incomplete = True  # type: ignore[attr-defined]
     return outcome.error
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import logging
 import operator
+import pickle
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from ...errors import BroadcastError, SafeprocError
 from .. import _call
 from .._channel import Channel, channel_of
 from ._manifest import Manifest, batches
+from ._match import listed
 from ._names import walk
 from ._offer import CASTABLE
 from ._roles import Receiver, send
@@ -44,7 +47,7 @@ def send_weights(
     `source` is a module, a mapping, or an iterable of (name, tensor) that is read once. Its tensors
     may be plain, DTensors or `Shard`s.
     """
-    channel, limit = _channel_for_two_sides(group), _checked_bucket(bucket_bytes)
+    channel, limit = _channel_for_two_sides(group, timeout), _checked_bucket(bucket_bytes)
 
     def work(session: Session) -> None:
         send(session, batches(source, channel.device_type, limit), limit, version)
@@ -67,7 +70,7 @@ def receive_weights(
     names that both sides have are. A function is given an iterator of (name, whole tensor), whose
     floats are cast to `dtype` if that is given.
     """
-    channel, receiver = _channel_for_two_sides(group), Receiver()
+    channel, receiver = _channel_for_two_sides(group, timeout), Receiver()
     in_place = isinstance(target, torch.nn.Module | Mapping)
     if dtype is not None and (in_place or str(dtype) not in CASTABLE):
         raise ValueError(f"dtype is for a function, and one of {', '.join(CASTABLE)}")
@@ -82,12 +85,12 @@ def receive_weights(
         if callable(target) and not in_place:
             receiver.feed(session, target, None if dtype is None else str(dtype))
         else:
-            receiver.write_in_place(session, session.together(manifest), bool(strict))
+            receiver.write_in_place(session, session.or_fail_all(manifest), bool(strict))
 
     version = _run(channel, transport, timeout, _call.WEIGHTS, receiver, work)
-    if in_place and not strict and not receiver.names:
-        logging.getLogger("safeproc.broadcast").warning("the source has none of the target's names")
-    return Update(version, receiver.names)
+    if not receiver.names:
+        logging.getLogger("safeproc.broadcast").warning("a weight update has brought no tensor")
+    return Update(pickle.loads(version) if version else None, receiver.names)
 
 
 def broadcast_into(
@@ -105,7 +108,7 @@ def broadcast_into(
     It is a module, a tensor, or mappings and lists of them. Nothing is written unless names,
     shapes and dtypes match on all ranks. The bytes move in pieces of the source's `bucket_bytes`.
     """
-    channel, receiver = channel_of(group), Receiver()
+    channel, receiver = channel_of(group, timeout), Receiver()
     root, limit = _call.root_of(channel, src, group_src, "src"), _checked_bucket(bucket_bytes)
     writing = root != channel.rank
 
@@ -114,9 +117,9 @@ def broadcast_into(
 
     def work(session: Session) -> None:
         if writing:
-            receiver.write_in_place(session, session.together(manifest), strict=True)
+            receiver.write_in_place(session, session.or_fail_all(manifest), strict=True)
         else:
-            send(session, iter([(session.together(manifest), True)]), limit, None)
+            send(session, iter([(session.or_fail_all(manifest), True)]), limit, None)
 
     if channel.size == 1:
         manifest()  # what would fail among several ranks fails here too
@@ -124,8 +127,8 @@ def broadcast_into(
     return tree
 
 
-def _channel_for_two_sides(group: Any) -> Channel:
-    if (channel := channel_of(group)).size == 1:
+def _channel_for_two_sides(group: Any, timeout: float | None) -> Channel:
+    if (channel := channel_of(group, timeout)).size == 1:
         raise BroadcastError("a weight update needs a group of senders and receivers; see join")
     return channel
 
@@ -144,7 +147,7 @@ def _run(
     receiver: Receiver,
     work: Callable[[Session], None],
 ) -> Any:
-    """Gives the version."""
+    """Gives the version, pickled, since a failure to load it is this rank's alone."""
     versions = []
 
     def prepare(channel: Channel, opened: Any, tag: int, deadline: float | None, _: None) -> None:
@@ -158,4 +161,10 @@ def _run(
             error.args = (f"{error}; this rank's target is incomplete, and needs another update",)
             error.incomplete = True
         raise
+    if receiver.odd_buffers:
+        text = (
+            "non-persistent buffers are not written, and these differ from the source's or are not "
+            f"there: {listed(receiver.odd_buffers)}. After to_empty, compute or send them yourself"
+        )
+        warnings.warn(text, stacklevel=3)
     return versions[0] if versions else None

@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import itertools
 import sys
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ...codec import _check_storage as check_storage
+from ...codec import _check_storage as check_storage, _flat_bytes as flat_bytes
 from ...tensors import _repeats as repeats
-from ._names import Found, is_list_of_shards, key_of, name_for_function, walk
+from ._names import Found, is_list_of_shards, key_of, walk, without_wrappers
 from ._offer import Box, Entry
 from ._shard import Shard, local_box
 
@@ -25,13 +26,19 @@ class Manifest:
         self.entries: dict[str, Entry] = {}
         self.tensors: dict[str, list[torch.Tensor]] = {}  # one for each of an entry's boxes
         self.values: dict[str, Any] = {}  # as they were given
+        self.buffers: dict[str, object] = {}  # a sample of each non-persistent one
         self._ties: dict[object, str] = {}
         self._boxes: dict[Any, Box] = {}
         # No DTensor can exist before its module is loaded, which takes a second.
         self._dtensor: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
     def add_all(self, found: Iterable[Found]) -> Manifest:
-        named = [(key_of(each.name), each) for each in found]
+        named = []
+        for each in found:
+            if each.is_persistent:
+                named.append((key_of(each.name), each))
+            else:
+                self.buffers[key_of(each.name)] = _sample(each.value)
         counts = collections.Counter(key for key, _ in named)
         with torch.no_grad():
             for key, each in named:
@@ -39,18 +46,12 @@ class Manifest:
         return self
 
     def add(self, key: str, found: Found) -> None:
-        name, value, optional = found
+        name, value, _ = found
         if key in self.entries:
             raise ValueError(f"two tensors have the name {name}")
-        try:
-            shape, parts = self._parts(name, value)
-            for tensor, _ in parts:
-                self._check(name, tensor)
-        except (TypeError, ValueError):
-            if not optional:
-                raise
-            self.entries[key] = Entry(name, (), "", 0, (), False, key, True)  # it matches nothing
-            return
+        shape, parts = self._parts(name, value)
+        for tensor, _ in parts:
+            self._check(name, tensor)
         first = parts[0][0]
         if not first.numel() or len(parts) > 1:
             parts = [part for part in parts if 0 not in part[1].size]
@@ -59,7 +60,7 @@ class Manifest:
         on_device = self._device_type is not None and first.device.type == self._device_type
         boxes = tuple([box for _, box in parts])
         self.entries[key] = Entry(
-            name, shape, str(first.dtype), first.itemsize, boxes, on_device, tie, optional
+            name, shape, str(first.dtype), first.itemsize, boxes, on_device, tie
         )
         self.tensors[key], self.values[key] = [tensor for tensor, _ in parts], value
 
@@ -118,8 +119,8 @@ def batches(
     if isinstance(source, torch.nn.Module):
         found: Iterable[Found] = walk(source, writing=False)
     else:
-        given = walk(source, False) if isinstance(source, Mapping) else map(_pair, source)
-        found = (each._replace(name=name_for_function(each.name)) for each in given)
+        found = walk(source, False) if isinstance(source, Mapping) else map(_pair, source)
+        found = _unwrapped(found)
     # That generator only hands out what exists, so its tensors can all be checked first.
     is_listing = getattr(source, "__qualname__", "") == "Module.named_parameters"
     if is_listing or isinstance(source, torch.nn.Module | Collection):
@@ -141,6 +142,27 @@ def batches(
             yield manifest, False
             manifest, size = Manifest(device_type, writing=False), 0
     yield manifest, True
+
+
+def _unwrapped(found: Iterable[Found]) -> Iterator[Found]:
+    """DDP's prefix is on the first name, and then on all of them."""
+    prefix = None
+    for each in found:
+        name = without_wrappers(each.name)
+        prefix = "module." * name.startswith("module.") if prefix is None else prefix
+        yield each._replace(name=name.removeprefix(prefix))
+
+
+def _sample(buffer: torch.Tensor) -> object:
+    """Enough to tell what `to_empty` leaves from real values, at a cost that no size changes."""
+    if buffer.is_meta or buffer.layout != torch.strided or type(buffer) is not torch.Tensor:
+        return None
+    if not buffer.untyped_storage().nbytes():
+        return tuple(buffer.shape)
+    # Up to two rows of each dimension, and many elements of the last.
+    steps = [slice(None, None, max(n - 1, 1)) for n in buffer.shape[:-1]]
+    steps += [slice(None, None, n // 64 + 1) for n in buffer.shape[-1:]]
+    return tuple(buffer.shape), zlib.crc32(flat_bytes(buffer[tuple(steps)]).cpu().numpy().data)
 
 
 def _pair(item: Any) -> Found:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -40,15 +41,15 @@ def match(offers: Sequence[Offer], exact: bool) -> Match:
     held = _holders(offers)
     result = Match(held, {key: {} for key in held}, {}, collections.defaultdict(set))
     source = {key: next(iter(holders.values())) for key, holders in held.items()}
-    is_partial = any(offer.partial for offer in offers)
+    is_batch = any(offer.is_batch for offer in offers)
     for rank, offer in enumerate(offers):
         if offer.role == SENDER:
             continue
         own = _whole_tensors(held, offer) if offer.role == FUNCTION else offer.entries
         fitting = {k: own[k] for k in source if k in own and _fits(own[k], source[k], exact)}
-        if problems := _problems(own, source, fitting, offer.strict, is_partial, exact):
+        if problems := _problems(own, source, fitting, offer.strict, is_batch, exact):
             raise MismatchError(rank, f"does not match the source: {listed(problems)}")
-        firsts: dict[str, str] = {}
+        firsts: dict[str, str] = {}  # of each set of tied keys, the one that travels
         for key, entry in fitting.items():
             if (first := firsts.setdefault(entry.tie, key)) == key:
                 result.wanted[key][rank] = entry
@@ -60,8 +61,8 @@ def match(offers: Sequence[Offer], exact: bool) -> Match:
 
 
 def unfilled(own: dict[str, Entry], written: set[str]) -> list[str]:
-    """A rank cannot tell what an empty shard is tied to, and leaves that tensor to the others."""
-    return [k for k, e in own.items() if k not in written and e.boxes and not e.optional]
+    """The keys that lack values. An empty shard lacks none, and cannot show what it is tied to."""
+    return [key for key, entry in own.items() if key not in written and entry.boxes]
 
 
 def _holders(offers: Sequence[Offer]) -> ByKey:
@@ -73,8 +74,8 @@ def _holders(offers: Sequence[Offer]) -> ByKey:
             first = next(iter(holders.values()), entry)
             if (first.shape, first.dtype) == (entry.shape, entry.dtype):
                 holders[rank] = entry
-            elif not entry.optional:
-                problems.append(_difference(entry, first))
+            else:
+                problems.append(_difference(entry, first, "on the first"))
         if problems:
             raise MismatchError(rank, f"does not match the other senders: {listed(problems)}")
     return held
@@ -84,8 +85,6 @@ def _whole_tensors(held: ByKey, offer: Offer) -> dict[str, Entry]:
     entries = {}
     for key, holders in held.items():
         entry = max(holders.values(), key=lambda each: bool(each.boxes))
-        if entry.optional:
-            continue
         whole = Box.whole(entry.shape)
         entries[key] = entry = replace(entry, boxes=(whole,) if whole.elements else ())
         if offer.dtype is not None and entry.dtype in CASTABLE:
@@ -94,7 +93,7 @@ def _whole_tensors(held: ByKey, offer: Offer) -> dict[str, Entry]:
 
 
 def _fits(ours: Entry, theirs: Entry, exact: bool) -> bool:
-    if ours.shape != theirs.shape or not ours.dtype:
+    if ours.shape != theirs.shape:
         return False
     return ours.dtype == theirs.dtype or (
         not exact and ours.dtype in CASTABLE and theirs.dtype in CASTABLE
@@ -106,31 +105,30 @@ def _problems(
     source: dict[str, Entry],
     fitting: dict[str, Entry],
     strict: bool,
-    is_partial: bool,
+    is_batch: bool,
     exact: bool,
 ) -> list[str]:
-    problems = []
-    taken = () if exact else {source[key].tie for key in fitting}
-    for key in (key for key in source if key not in fitting):
-        ours, theirs = own.get(key), source[key]
-        if theirs.optional if ours is None else ours.optional:
-            continue
-        if ours is not None or (strict and theirs.tie not in taken):
-            problems.append(_difference(ours, theirs))
-    if strict and not is_partial:
-        ties = () if exact else {entry.tie for entry in fitting.values()}
-        settled = {key for key, entry in own.items() if key in source or entry.tie in ties}
-        missing = [k for k in own if k not in settled and not own[k].optional]
-        problems += (_difference(own[k], None) for k in missing if exact or own[k].boxes)
-    return problems
+    # A name that only one side has is no problem where it is tied to one that both have.
+    sent_ties = () if exact else {source[key].tie for key in fitting}
+    own_ties = () if exact else {entry.tie for entry in fitting.values()}
+    unwanted = [k for k, e in source.items() if strict and k not in own and e.tie not in sent_ties]
+    missing = [k for k, e in own.items() if k not in source and e.tie not in own_ties]
+    missing = [k for k in missing if strict and not is_batch and (exact or own[k].boxes)]
+    different = [key for key in source if key in own and key not in fitting]
+    # They take turns, so that a wrong prefix shows on both sides.
+    keys = itertools.chain(*itertools.zip_longest(different, unwanted, missing))
+    problems = [_difference(own.get(key), source.get(key)) for key in keys if key is not None]
+    keys_there = {entry.name: key for key, entry in source.items()}
+    unclear = (e.name for key, e in own.items() if keys_there.get(e.name, key) != key)
+    return problems + [f'{name} differs from another name only by "module"' for name in unclear]
 
 
-def _difference(ours: Entry | None, theirs: Entry | None) -> str:
+def _difference(ours: Entry | None, theirs: Entry | None, where: str = "at the source") -> str:
     def described(entry: Entry | None) -> str:
         return "missing" if entry is None else f"{entry.dtype} {list(entry.shape)}"
 
     name = next(entry.name for entry in (ours, theirs) if entry)
-    return f"{name} is {described(ours)}, but {described(theirs)} there"
+    return f"{name} is {described(ours)}, but {described(theirs)} {where}"
 
 
 def _require_equal(result: Match, receiver: int, first: str, second: str) -> None:

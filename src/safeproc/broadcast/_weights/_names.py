@@ -19,15 +19,15 @@ _DATA_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParall
 class Found(NamedTuple):
     name: str
     value: Any
-    optional: bool = False
+    is_persistent: bool = True  # false for a buffer that is not in the state dict
 
 
 def key_of(name: str) -> str:
     return (_without(name, _KEY_WORDS) or name) if "mod" in name else name
 
 
-def name_for_function(name: str) -> str:
-    return _without(name, _WRAPPER_WORDS).removeprefix("module.") or name
+def without_wrappers(name: str) -> str:
+    return _without(name, _WRAPPER_WORDS) if "mod" in name else name
 
 
 def walk(node: Any, writing: bool, prefix: str = "") -> Iterator[Found]:
@@ -57,26 +57,27 @@ def _walk_module(module: torch.nn.Module, writing: bool, prefix: str) -> Iterato
         _check_own_memory(module, state)
     wrapped, buffers = [], {}
     for path, each in module.named_modules(remove_duplicate=False):
-        path = _without(path, _WRAPPER_WORDS) if "mod" in path else path
+        path = without_wrappers(path)
         start = f"{path}." if path else ""
         if isinstance(each, _DATA_PARALLEL):
             wrapped.append(start)
         buffers.update(each.named_buffers(path, recurse=False, remove_duplicate=False))
 
     def plain(name: str) -> str:
-        name = _without(name, _WRAPPER_WORDS) if "mod" in name else name
+        name = without_wrappers(name)
         for start in reversed(wrapped):  # from the inside out, so that the outer paths still hold
             if name.startswith(f"{start}module."):
                 name = start + name.removeprefix(f"{start}module.")
         return prefix + name
 
     for name, value in state.items():
-        yield from walk(value, writing, f"{plain(name)}.")
+        if writing or isinstance(value, torch.Tensor) or not name.endswith("_extra_state"):
+            yield from walk(value, writing, f"{plain(name)}.")
     saved = {*map(id, state.values())}
     names = {*map(plain, state)} if buffers else ()
     for name, buffer in buffers.items():
         if id(buffer) not in saved and plain(name) not in names:
-            yield Found(plain(name), buffer, optional=True)
+            yield Found(plain(name), buffer, is_persistent=False)
 
 
 def _check_own_memory(module: torch.nn.Module, state: dict[str, Any]) -> None:
@@ -94,5 +95,5 @@ def _check_own_memory(module: torch.nn.Module, state: dict[str, Any]) -> None:
         if tensor.numel() and address(tensor) not in memory:
             raise TypeError(
                 f"{name} is not in the module's own memory, since a hook or extra state made it; "
-                "pass dict(module.named_parameters()) instead"
+                "pass a mapping of the tensors that hold its weights instead"
             )

@@ -38,13 +38,12 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     boxes: tuple[Box, ...]  # that this rank holds; none is empty
     on_device: bool  # on the kind of device that has its own backend in the group
     tie: str  # equal for the entries of one rank that share their memory
-    optional: bool = False  # a buffer that is not in the state dict
 
 
 class Offer(msgspec.Struct, frozen=True, array_like=True):
     role: int
     entries: dict[str, Entry]  # by key
     bucket_bytes: int = 0  # a sender's
-    partial: bool = False  # a sender's entries are one of several batches
+    is_batch: bool = False  # a sender's entries are one of several batches
     strict: bool = True  # a receiver's
     dtype: str | None = None  # for a function's floats

@@ -134,7 +134,10 @@ def _cells_by_key(matched: Match) -> dict[str, list[Cell]]:
 def _groups(
     cell: Cell, held: dict[int, Entry], wanted: dict[int, Entry], hosts: Sequence[int]
 ) -> list[tuple[tuple[str, int, bool, tuple[int, ...]], tuple[int, ...]]]:
-    """The receivers that can share one transfer, after its dtype, its way and who may send it."""
+    """Receivers that can share a transfer of the cell, each set after what it has in common.
+
+    That is the dtype and item size on the way, whether it stays on devices, and who may send it.
+    """
     source, groups = held[cell.holders[0]], collections.defaultdict(list)
     all_on_device = all(held[rank].on_device for rank in cell.holders)
     for rank in cell.takers:

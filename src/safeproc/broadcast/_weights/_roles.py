@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from .._call import InStepError
 from ._manifest import Manifest
 from ._match import listed, unfilled
-from ._move import dtype_named, move
+from ._move import OwnRound, dtype_named, move
 from ._offer import FUNCTION, RECEIVER, SENDER, Entry, Offer
-from ._session import OwnPlan, Session, checksum, warn_of_buffers
+from ._session import OwnPlan, Session, checksum
 
 
 def send(
@@ -22,7 +24,9 @@ def send(
     is_first = True
     while not session.is_over:
         # Another sender may have more batches than this one.
-        manifest, is_last = session.together(lambda: next(batches, (Manifest(None, False), True)))
+        manifest, is_last = session.or_fail_all(
+            lambda: next(batches, (Manifest(None, False), True))
+        )
         offer = Offer(SENDER, manifest.entries, bucket_bytes, not (is_first and is_last))
         for routes in session.agree(offer, manifest, is_last, version).rounds:
             move(session.channel, routes, manifest.tensors.__getitem__, session.exchange)
@@ -36,6 +40,7 @@ class Receiver:
 
     def __init__(self) -> None:
         self.names: list[str] = []
+        self.odd_buffers: list[str] = []  # non-persistent, and not known to equal the source's
         self.has_begun = False
 
     def write_in_place(self, session: Session, manifest: Manifest, strict: bool) -> None:
@@ -50,8 +55,7 @@ class Receiver:
             before = {key: checksum(manifest.tensors[key]) for key in written & plan.written.keys()}
             _mark_as_modified(manifest, plan)
             for routes in plan.rounds:
-                self.has_begun = True
-                move(session.channel, routes, manifest.tensors.__getitem__, session.exchange)
+                self._write(session, routes, manifest)
             changed += (
                 key for key, sum in before.items() if sum != checksum(manifest.tensors[key])
             )
@@ -62,12 +66,21 @@ class Receiver:
                 raise ValueError(f"{' and '.join(changed)} differ at the source, but are tied here")
             if missing := strict and [entries[key].name for key in unfilled(entries, written)]:
                 raise ValueError(f"the source has ended without {listed(missing)}")
-            warn_of_buffers(entries, written)
 
         if batches > 1:
-            session.together(check_all_batches)
+            session.or_fail_all(check_all_batches)
         session.exchange({})
-        self.names = [e.name for key, e in entries.items() if key in written and not e.optional]
+        self.names = [e.name for key, e in entries.items() if key in written]
+        samples = manifest.buffers.items()
+        self.odd_buffers = [k for k, s in samples if not s or s != session.source_buffers.get(k)]
+
+    def _write(self, session: Session, routes: OwnRound, manifest: Manifest) -> None:
+        had_begun, self.has_begun = self.has_begun, True
+        try:
+            move(session.channel, routes, manifest.tensors.__getitem__, session.exchange)
+        except InStepError:  # which comes in place of the round's bytes
+            self.has_begun = had_begun
+            raise
 
     def feed(self, session: Session, function: Callable[[Any], Any], dtype: str | None) -> None:
         """The function pulls the tensors in. Whatever it does, this rank stays in step."""
@@ -84,13 +97,17 @@ class Receiver:
         def finish() -> None:
             if failures:
                 raise failures.pop()
+            first.clear()
             collections.deque(arrivals, maxlen=0)
 
         try:
-            function(iter(take, None))
+            result = function(iter(take, None))
+            if inspect.isgenerator(result) or inspect.iscoroutine(result):
+                result.close()
+                raise TypeError("the target must load the tensors before it returns")
         except Exception as error:
             finish()
-            raise session.refusal(error) from error
+            raise session.fail_all(error) from error
         finish()
         session.exchange({})
 
@@ -128,12 +145,13 @@ def _whole_tensors(session: Session, plan: OwnPlan) -> Iterator[tuple[str, torch
         while waiting and last_rounds.get(waiting[0][0], -1) < rounds_done:
             keys = waiting.popleft()
             (tensor,) = tensors.pop(keys[0], None) or new(plan.written[keys[0]])
-            yield from ((plan.written[key].name, tensor) for key in keys)
+            for key in keys:  # the function may change what it is given
+                yield plan.written[key].name, tensor if key == keys[-1] else tensor.clone()
 
     yield from complete(0)
     for index, routes in enumerate(plan.rounds):
         keys = {piece.key for _, pieces in routes for piece in pieces} - tensors.keys()
-        tensors.update(session.together(lambda: {k: new(plan.written[k]) for k in keys}))  # noqa: B023
+        tensors.update(session.or_fail_all(lambda: {k: new(plan.written[k]) for k in keys}))  # noqa: B023
         move(channel, routes, tensors.__getitem__, session.exchange)
         yield from complete(index + 1)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import logging
 import pickle
 import zlib
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from .._channel import Channel, gather_plain
 from .._packed import Packed, as_bytes
 from .._transport import Into, Outgoing, Transport
 from ._manifest import Manifest
-from ._match import MismatchError, listed, match
+from ._match import MismatchError, match
 from ._move import OwnRound, own_part
 from ._offer import FUNCTION, SENDER, Entry, Offer
 from ._plan import make_plan
@@ -30,8 +29,6 @@ T = TypeVar("T")
 _KEPT_ENTRIES = 1 << 18  # in all the plans that a group keeps
 _CHECKSUM_ELEMENTS = 1 << 20
 
-_logger = logging.getLogger("safeproc.broadcast")
-
 
 @dataclasses.dataclass
 class OwnPlan:
@@ -40,7 +37,7 @@ class OwnPlan:
     rounds: list[OwnRound]
     written: dict[str, Entry]
     must_be_equal: set[tuple[str, str]] | None  # None if no rank has any
-    weight: int  # the same on all ranks, so that all forget the same plans
+    cost: int  # of keeping it; the same on all ranks, so that all forget the same plans
 
 
 class Session:
@@ -52,17 +49,18 @@ class Session:
         self.channel, self._call, self._exact = channel, (transport, tag, deadline), exact
         self._offers: dict[bytes, Offer] = {}  # the receivers', by digest
         self._own: tuple[Offer | None, bytes, bytes] = None, b"", b""
-        self.version: Any = None
+        self.version = b""  # pickled
+        self.source_buffers: dict[str, object] = {}
         self.is_over = False
 
-    def together(self, action: Callable[[], T]) -> T:
-        """If it fails here, all ranks raise at their next exchange."""
+    def or_fail_all(self, action: Callable[[], T]) -> T:
+        """Run `action` here. If it raises, so do all ranks, at their next exchange."""
         try:
             return action()
         except Exception as error:
-            raise self.refusal(error) from error
+            raise self.fail_all(error) from error
 
-    def refusal(self, error: Exception) -> Exception:
+    def fail_all(self, error: Exception) -> Exception:
         return _call.refuse(self.channel, *self._call, error)
 
     def exchange(self, outgoing: Outgoing, into: Into | None = None) -> None:
@@ -73,21 +71,26 @@ class Session:
     ) -> OwnPlan:
         """The next batch's plan. Only digests travel if the same offers have met before."""
         if self._own[0] is not offer:
-            encoded = self.together(lambda: msgspec.msgpack.encode(offer))
+            encoded = self.or_fail_all(lambda: msgspec.msgpack.encode(offer))
             self._own = offer, encoded, hashlib.sha256(encoded).digest()
-        pickled = self.together(lambda: pickle.dumps(version))
-        digests, lasts, versions = zip(*self._gather((self._own[2], is_last, pickled)), strict=True)
-        self.is_over = all(lasts)
-        self._agree_on_version(versions)
+        own = self.or_fail_all(lambda: b"" if version is None else pickle.dumps(version))
+        is_sender = offer.role == SENDER
+        news = self._gather((self._own[2], is_last, own, manifest.buffers if is_sender else {}))
+        digests, lasts, versions, buffers = zip(*news, strict=True)
+        self.is_over, self.version = all(lasts), next(filter(None, versions), b"")
+        if own and own != self.version:
+            self.or_fail_all(lambda: _check_version(version, pickle.loads(self.version)))
+        for samples in buffers:
+            self.source_buffers |= samples
         plans, key = self.channel.weight_plans, (self._exact, *self.channel.hosts, *digests)
         plan: OwnPlan | None = plans.pop(key, None)
         if plan is None:
             plan = self._make_plan(digests)
-            while plans and plan.weight + sum(p.weight for p in plans.values()) > _KEPT_ENTRIES:
+            while plans and plan.cost + sum(p.cost for p in plans.values()) > _KEPT_ENTRIES:
                 del plans[next(iter(plans))]
         plans[key] = plan
         if (pairs := plan.must_be_equal) is not None:
-            self.together(lambda: _check_equal(manifest, pairs))
+            self.or_fail_all(lambda: _check_equal(manifest, pairs))
             self.exchange({})
         return plan
 
@@ -97,15 +100,6 @@ class Session:
         if values is None:
             raise _call.explain(self.channel, *self._call)
         return values
-
-    def _agree_on_version(self, pickled: tuple[bytes, ...]) -> None:
-        versions = {rank: pickle.loads(each) for rank, each in enumerate(pickled)}
-        given = [(rank, version) for rank, version in versions.items() if version is not None]
-        first, self.version = given[0] if given else (0, None)
-        for rank, version in given:
-            if pickled[rank] != pickled[first] and version != self.version:
-                text = f"sends version {version!r}, and another sender version {self.version!r}"
-                raise self._mismatch(MismatchError(rank, text))
 
     def _make_plan(self, digests: tuple[bytes, ...]) -> OwnPlan:
         channel, me = self.channel, self.channel.rank
@@ -128,8 +122,6 @@ class Session:
         except MismatchError as error:
             raise self._mismatch(error) from None
         written = matched.written.get(me, {})
-        if offers[me].role != SENDER and not any(offer.partial for offer in offers):
-            warn_of_buffers(offers[me].entries, set(written))
         rounds = own_part(plan, me, channel.size, offers[me].entries | written)
         pairs = matched.must_be_equal[me] if matched.must_be_equal else None
         return OwnPlan(rounds, written, pairs, len(matched.held) + len(plan) + 64)
@@ -139,10 +131,10 @@ class Session:
         return _call.InStepError(BroadcastError(f"rank {name} {error.text}", name))
 
 
-def warn_of_buffers(entries: dict[str, Entry], written: set[str]) -> None:
-    if left := [e.name for key, e in entries.items() if e.optional and key not in written]:
-        text = "these non-persistent buffers keep what they hold, as the source has no match: %s"
-        _logger.warning(text, listed(left))
+def _check_version(own: Any, first: Any) -> None:
+    """Equal values need not pickle alike, and a tensor's `==` gives no plain answer."""
+    if str(own) != str(first):
+        raise ValueError(f"it sends version {own!r}, and another sender version {first!r}")
 
 
 def checksum(tensors: list[torch.Tensor]) -> int:
