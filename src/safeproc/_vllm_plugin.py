@@ -7,6 +7,7 @@ that the value names. So the plugin gives that attribute to safeproc's own names
 from __future__ import annotations
 
 import sys
+from multiprocessing import resource_tracker
 
 _FLAG = "--distributed-executor-backend"
 _EXECUTORS = ("safeproc.vllm.Executor", "safeproc.vllm.RayExecutor")
@@ -24,3 +25,6 @@ def register() -> None:
         flag, _, name = word.rpartition("=")
         if name in _EXECUTORS and flag.replace("_", "-") in ("", _FLAG):
             sys.argv[index : index + 1] = filter(None, [flag, _ExecutorName(name)])
+            # vLLM ends by killing all below the front end, so only a tracker here can free the
+            # shared memory that its workers have named.
+            resource_tracker.ensure_running()

@@ -1,11 +1,13 @@
 """`launch`'s name, preload, initializer, env, process_group and cpus."""
 
+import contextlib
 import importlib
 import logging
 import os
 import pathlib
 import sys
 import uuid
+from multiprocessing import shared_memory
 
 import numpy as np
 import psutil
@@ -206,3 +208,28 @@ def test_a_cpu_that_is_not_there_is_named():
 def test_wrong_arguments(options, kind, text):
     with pytest.raises(kind, match=text):
         safeproc.launch(Probe, **options)
+
+
+@pytest.mark.slow
+def test_a_preloaded_module_sees_what_it_would_in_a_fresh_process(tmp_path, monkeypatch):
+    source = "import os, subprocess\nos.environ['SET'] = 'yes'\n"
+    source += "SEEN = os.environ['READ'], subprocess.call('false')"
+    (tmp_path / "probing.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def look():
+        return *sys.modules["probing"].SEEN, os.environ["SET"]
+
+    for value in "ab":
+        monkeypatch.setenv("READ", value)
+        with safeproc.launch(Probe, preload="probing") as engines:
+            assert engines.call("run", look) == [(value, 1, "yes")]
+
+
+@pytest.mark.parametrize("method", ["fork", "template"])
+def test_shared_memory_that_a_rank_attaches_to_outlives_it(method):
+    with contextlib.closing(shared_memory.SharedMemory(create=True, size=8)) as memory:
+        with safeproc.launch(Probe, start_method=method) as engines:
+            engines.call("run", lambda name: shared_memory.SharedMemory(name).size, memory.name)
+        assert os.path.exists(f"/dev/shm/{memory.name}")
+        memory.unlink()

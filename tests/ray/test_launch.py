@@ -153,3 +153,7 @@ def test_large_arguments_leave_the_object_store_and_the_engine_has_the_main_thre
         for _ in range(5):
             assert engines[0].call("echo", torch.ones(1 << 20)).sum() == 1 << 20
         wait_until(lambda: len(references()) <= before)
+
+
+def test_a_nodes_ranks_are_neighbours():
+    assert _placement.by_node([*"babca"]) == [0, 2, 1, 4, 3]

@@ -17,8 +17,8 @@ SCRIPT = """
     torch.ones(1, device="cuda")  # which rules out a fork
 
     def answer(backend):
-        options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 128}
-        options |= {"gpu_memory_utilization": 0.2, "tensor_parallel_size": %d}
+        options = {"skip_tokenizer_init": True, "max_model_len": 128}
+        options |= {"gpu_memory_utilization": 0.2, **%r}
         llm = vllm.LLM(folder, distributed_executor_backend=backend, **options)
         greedy = vllm.SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
         tokens = llm.generate({"prompt_token_ids": [1, 2, 3]}, greedy)[0].outputs[0].token_ids
@@ -33,11 +33,13 @@ SCRIPT = """
 
 @pytest.mark.gpu
 @pytest.mark.timeout(400)
-def test_the_tokens_are_those_of_mp(tmp_path):
+@pytest.mark.parametrize("layout", ["tensor", "pipeline"])
+def test_the_tokens_are_those_of_mp(layout, tmp_path):
     if not any(importlib.metadata.distributions(name="vllm")):
         pytest.skip("needs the extra: vllm")
     ranks = min(torch.cuda.device_count(), 2)
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     env |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_PLUGINS": ""}  # not the tests' CPU platform
-    printed = run_script(SCRIPT % (str(tmp_path), ranks), env=env, timeout=380)
+    options = {f"{layout}_parallel_size": ranks, "enforce_eager": layout == "pipeline"}
+    printed = run_script(SCRIPT % (str(tmp_path), options), env=env, timeout=380)
     assert f"RESULT True 16 {[*range(ranks)]}" in printed

@@ -60,6 +60,7 @@ def test_the_tokens_are_those_of_transformers(run, backend, expected):
 def test_collective_rpc_and_what_each_rank_is_given(run, tmp_path):
     source = """
         def look(worker, offset, *, scale):
+            assert "RANK" not in os.environ
             place = sorted(os.sched_getaffinity(0)), torch.get_num_threads()
             return (worker.rank + offset) * scale, place, str(safeproc.current_worker().device)
 
@@ -170,6 +171,15 @@ def test_a_kv_connector_is_polled_while_idle_and_heard_from_every_rank(run, expe
             llm.collective_rpc(ask_for_polls)
             time.sleep(2)
             assert llm.collective_rpc(lambda worker: len(worker.polls)) == [3, 3]
+
+            def break_polls(worker):
+                worker.worker.poll_kv_transfers = lambda: 1 / 0
+                worker.polls.clear()
+
+            with pytest.raises(safeproc.WorkerDiedError):
+                for _ in range(100):
+                    llm.collective_rpc(break_polls)
+                    time.sleep(0.1)
     """
     assert run(source) == expected
 

@@ -279,7 +279,8 @@ class Driver:
             self.callbacks.put(self._on_failure, effect.error)
 
     def _log_slow_start(self, effect: effects.LogSlowStart) -> None:
-        late = ", ".join(f"rank {rank} (pid {self.ranks.pids[rank]})" for rank in effect.ranks)
+        states = [f"pid {pid}" if pid else "no process yet" for pid in self.ranks.pids]
+        late = ", ".join(f"rank {rank} ({states[rank]})" for rank in effect.ranks)
         text = f"the start of {self.plan.name} is still waiting for {late}"
         self._log(effects.Log(logging.WARNING, f"{text} after {effect.seconds:.0f} s"))
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import worker
+from .._private_cpython import resource_tracker_fd
 from ..process import (
     Child,
     StackFile,
@@ -67,6 +68,7 @@ class LocalRuntime:
         def start_rank(rank: int, fds: Sequence[int]) -> Child:
             main = _rank.Rank(rank, plan, log_levels(), recipe)
             env, template = plan.env[rank], self._template
+            fds = [*fds, *filter(None, [resource_tracker_fd()])]
             return start(method, main, fds, module=_rank.__name__, env=env, template=template)
 
         return LocalRanks(plan, start_rank, self._arena.fd)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .. import worker
-from .._private_cpython import forget_multiprocessing_parent, join_threads
+from .._private_cpython import forget_multiprocessing_parent, join_threads, use_resource_tracker
 from ..broadcast import _exchange_places as exchange_places, _gloo_at as gloo_at
 from ..process import set_title, update_environment, write_stacks_to
 from ..shm import Arena, ArenaReader
@@ -45,7 +45,12 @@ class Rank:
     recipe: Recipe | None
 
     def __call__(self, passed: list[int]) -> None:
-        fds, plan = Descriptors(*passed), self.plan
+        count = len(Descriptors.__annotations__)
+        fds, plan = Descriptors(*passed[:count]), self.plan
+        # The owner's resource tracker follows, if it runs. One of the rank's own would unlink the
+        # shared memory that the rank attaches to, and could be killed along with the rank.
+        for tracker in passed[count:]:
+            use_resource_tracker(tracker)
         _shed_inheritance()
         write_stacks_to(fds.stacks)
         redirect_output(fds[-3:], self.log_levels)

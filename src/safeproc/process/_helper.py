@@ -82,6 +82,7 @@ def serve(role: str) -> NoReturn:
                 text = "a child starts as a fresh interpreter, which is slower, since %s"
                 logging.getLogger("safeproc").warning(text, objection)
                 run_and_exit(functools.partial(_spawn_instead, request, fds))
+            request.environ |= imports.variables_set(request)
             os.close(LIFELINE)
             os.close(fds[0])
             run_and_exit(functools.partial(_become_child, request, *fds[1:]))
@@ -95,13 +96,16 @@ class _Imports:
     def __init__(self) -> None:
         self._environ, self._lookups = dict(os.environ), Lookups()
         self._tried: set[str] = set()
+        self._set: dict[str, str] = {}  # by the user's modules
         self._has_users_code = False
         self._hazard: str | None = None
 
     def load(self, request: Request) -> None:
         if self._import(request.module):
             self._lookups.listed = False  # torch only passes its listing on to subprocesses
+        before = dict(os.environ)
         if any([*map(self._import, request.preload)]):
+            self._set |= dict(os.environ.items() - before.items())
             self._has_users_code = True
             fatal = [hazard for hazard in fork_hazards() if hazard.severity == "fatal"]
             self._hazard = f"after its preload, {fatal[0].detail}" if fatal else None
@@ -110,13 +114,19 @@ class _Imports:
         if module in self._tried:
             return False
         self._tried.add(module)
+        usual = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or every subprocess would succeed
         gc.disable()  # a large import makes little garbage, and many objects to search for it
         # The child meets the error again, and can report it.
         with self._lookups, contextlib.suppress(Exception, SystemExit):
             importlib.import_module(module)
         gc.freeze()  # or each child's first collection would copy every page
         gc.enable()
+        signal.signal(signal.SIGCHLD, usual)
         return True
+
+    def variables_set(self, request: Request) -> dict[str, str]:
+        """They would be there if the child had done the imports itself."""
+        return {name: value for name, value in self._set.items() if name not in request.changes}
 
     def fork(self) -> int:
         with fork_guard() if self._has_users_code else contextlib.nullcontext():

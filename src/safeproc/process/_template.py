@@ -25,10 +25,10 @@ from ._system import memory_file
 class _Helper:
     """A fresh interpreter that runs `_helper.serve`."""
 
-    def __init__(self, role: str, env: Changes) -> None:
+    def __init__(self, role: str, env: Changes, preloads: bool = False) -> None:
         import fcntl
 
-        self.conditions = _conditions()
+        self._preloads, self.conditions = preloads, _conditions(preloads)
         self.requests, theirs = control_pair()
         lifeline, self._lifeline = os.pipe()
         # Moved up first, so that placing one cannot overwrite the other.
@@ -89,7 +89,7 @@ class _Helper:
     def is_usable(self) -> bool:
         ended = select.poll()
         ended.register(self.requests, select.POLLIN)
-        return not ended.poll(0) and self.conditions == _conditions()
+        return not ended.poll(0) and self.conditions == _conditions(self._preloads)
 
     def stop(self) -> None:
         """Its children live on: their keepers watch the owner, not the template."""
@@ -100,9 +100,9 @@ class _Helper:
                 os.waitpid(self.pid, 0)
 
 
-def _conditions() -> object:
-    """A template that began under other ones is of no use."""
-    variables = {name: value for name, value in os.environ.items() if read_at_start(name)}
+def _conditions(preloads: bool) -> object:
+    """A template that began under other ones is of no use. A user's module may read anything."""
+    variables = {k: v for k, v in os.environ.items() if preloads or read_at_start(k)}
     network = os.readlink("/proc/self/ns/net")
     return variables, os.sched_getaffinity(0), os.geteuid(), os.getegid(), network
 
@@ -134,7 +134,7 @@ class Template:
             if not self.is_warm():
                 self.stop()
                 _register_fork_hook()
-                self._running.append(_Helper("template", self._env))
+                self._running.append(_Helper("template", self._env, bool(self._preload)))
             control = self._running[0].request(main, fds, module, self._preload, env)
         return Child(control, keeper=None)
 

@@ -27,6 +27,11 @@ def needs_of(plan: Plan, num_cpus: float | None, num_gpus: float | None) -> dict
     return {kind: float(n) for kind, n in amounts.items() if n} or {"memory": 1.0}
 
 
+def by_node(nodes: list[str]) -> list[int]:
+    """The bundles, each node's together. Ray itself promises no order."""
+    return sorted(range(len(nodes)), key=lambda bundle: nodes.index(nodes[bundle]))
+
+
 def could_ever_fit(needs: dict[str, float], ranks: int) -> bool:
     room = (min(int(node.get(k, 0) / n + 1e-6) for k, n in needs.items()) for node in _nodes())
     return sum(room) >= ranks

@@ -27,6 +27,7 @@ ray = import_ray()
 
 _NODE_SECONDS = 5.0  # for an answer from another node
 _END_SECONDS = 10.0
+_PLACEMENT_SECONDS = 0.02
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
 _strategies = ray.util.scheduling_strategies
@@ -70,21 +71,28 @@ class RayRanks:
     def __init__(self, plan: Plan, needs: dict[str, float]) -> None:
         self._plan, self._needs, self._session, self._node = plan, needs, session(), this_node()
         self._actors: list[Any] = []
-        self._arrivals: list[Future[Place]] = []
-        self._tasks: list[Future[Any]] = []  # each rank's latest
+        self._arrivals: list[Future[Place]] = [Future() for _ in range(plan.world_size)]
+        self._tasks: list[Future[Any]] = [*self._arrivals]  # each rank's latest
         self._sockets: list[socket.socket] = []
         self._unreachable: dict[int, str] = {}
         self._stopping: Future[None] = Future()
         self._thread: threading.Thread | None = None
         self._group = ray.util.placement_group([needs] * plan.world_size, strategy="PACK")
-        try:
-            for rank in range(plan.world_size):
-                self._add_actor(rank)
-        except BaseException:
-            self.stop()
-            raise
 
-    def _add_actor(self, rank: int) -> None:
+    def _place_ranks(self) -> None:
+        """A node's ranks get consecutive numbers, since neighbours talk the most."""
+        while True:
+            if not self._is_live():  # any call to Ray would start a new one
+                return
+            if (table := ray.util.placement_group_table(self._group))["state"] == "CREATED":
+                break
+            if wait([self._stopping], _PLACEMENT_SECONDS).done:
+                return
+        nodes = [node for _, node in sorted(table["bundles_to_node_id"].items())]
+        for rank, bundle in enumerate(_placement.by_node(nodes)):
+            self._add_actor(rank, bundle)
+
+    def _add_actor(self, rank: int, bundle: int) -> None:
         plan = self._plan
         env = dict(plan.env[rank])
         # Only these need a worker of their own. Ray would expand a "$" in the others.
@@ -92,13 +100,12 @@ class RayRanks:
         actor = _Actor.options(
             num_cpus=self._needs.get("CPU", 0),
             num_gpus=self._needs.get("GPU", 0),
-            scheduling_strategy=_strategies.PlacementGroupSchedulingStrategy(self._group, rank),
+            scheduling_strategy=_strategies.PlacementGroupSchedulingStrategy(self._group, bundle),
             **({"runtime_env": {"env_vars": early}} if early else {}),
         ).remote(plan.name, rank, log_levels(), env)
         self._actors.append(actor)
         hosting = rank == 0 and (plan.world_size > 1 or plan.process_group)
-        self._arrivals.append(actor.arrive.remote(hosting).future())
-        self._tasks.append(self._arrivals[rank])
+        self._arrivals[rank] = self._tasks[rank] = actor.arrive.remote(hosting).future()
 
     def _place(self, rank: int) -> Place | None:
         arrival = self._arrivals[rank]
@@ -118,6 +125,10 @@ class RayRanks:
         self._thread = thread
 
     def _connect(self, watcher: Watcher) -> None:
+        try:
+            self._place_ranks()
+        except Exception as error:
+            self._arrivals[-1].set_exception(error)  # the last rank has no actor yet
         waiting: set[Future[Any]] = set(self._arrivals)
         while waiting:
             done = wait([self._stopping, *waiting], 1, FIRST_COMPLETED).done

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -25,6 +26,8 @@ from ._settings import local_settings, ray_settings
 _PARENT_CHECK_SECONDS = 0.25
 _INPUT_CHECK_SECONDS = 0.001
 
+_logger = logging.getLogger("safeproc")
+
 
 class Executor(BaseExecutor):
     """Runs vLLM's workers on this machine."""
@@ -39,6 +42,8 @@ class Executor(BaseExecutor):
     def _init_executor(self) -> None:
         config, parallel = self.vllm_config, self.parallel_config
         settings = ray_settings(config) if self._on_ray else local_settings(config)
+        if not logging.root.handlers:  # so that a death is a line of vLLM's log, with its level
+            _logger.parent = logging.getLogger("vllm")
         _die_with_front_end()
         # The first rank of the last pipeline stage has the sampled tokens.
         stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
@@ -56,6 +61,8 @@ class Executor(BaseExecutor):
             **settings,
         )
         try:
+            if self._on_ray:
+                engines.call("see_gpus", engines.call("ray_gpus"))
             engines.call("start_worker", engines[0].call("listen"))
         except BaseException:
             engines.close(0)  # the other ranks may wait for the one that has failed
@@ -102,7 +109,10 @@ class Executor(BaseExecutor):
         self.collective_rpc("check_health", timeout=10)
 
     def shutdown(self) -> None:
-        self._engines.close(envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS)
+        try:
+            self._engines.close(envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS)
+        except safeproc.SafeprocError as error:  # the core has more to clean up after this
+            _logger.error("%s", error)
 
     def _on_output_rank(self, method: str) -> Any:
         timeout = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
@@ -161,6 +171,7 @@ def _die_with_front_end() -> None:
             front_end = psutil.Process(parent.pid)
             while front_end.is_running() and front_end.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(_PARENT_CHECK_SECONDS)
-        os.kill(os.getpid(), signal.SIGKILL)
+        threading.Timer(_PARENT_CHECK_SECONDS, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        _logger.error("the front end is gone, so the engine core ends")  # which may block
 
     threading.Thread(target=watch, name="safeproc-front-end", daemon=True).start()

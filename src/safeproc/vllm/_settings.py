@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.utils.torch_utils import startup_omp_num_threads
+
+# safeproc would set them, and vLLM's own executors do not.
+_TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def local_settings(config: VllmConfig) -> dict[str, Any]:
@@ -19,6 +23,7 @@ def local_settings(config: VllmConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "start_method": "template",
         "preload": ["safeproc.vllm._preload", parallel.worker_cls.rpartition(".")[0]],
+        "env": {name: os.environ.get(name) for name in _TORCHRUN_VARIABLES},
         "device": "cpu",  # the workers of other accelerators choose for themselves
     }
     if current_platform.is_cuda_alike():
@@ -36,6 +41,7 @@ def local_settings(config: VllmConfig) -> dict[str, Any]:
 
 
 def ray_settings(config: VllmConfig) -> dict[str, Any]:
+    import ray
     from vllm.v1.executor.ray_utils import WORKER_SPECIFIC_ENV_VARS
 
     parallel, on_gpus = config.parallel_config, current_platform.is_cuda_alike()
@@ -46,6 +52,7 @@ def ray_settings(config: VllmConfig) -> dict[str, Any]:
         "--device-ids on Ray": parallel.assigned_physical_gpu_ids is not None,
         "CPU lists in VLLM_CPU_OMP_THREADS_BIND on Ray": binding not in ("auto", "nobind"),
         "--ray-workers-use-nsight": parallel.ray_workers_use_nsight,
+        "VLLM_RAY_BUNDLE_INDICES": bool(envs.VLLM_RAY_BUNDLE_INDICES),
         "a placement group of your own": parallel.placement_group is not None,
         f"{current_platform.device_type} on Ray": not (on_gpus or current_platform.is_cpu()),
     }
@@ -54,13 +61,15 @@ def ray_settings(config: VllmConfig) -> dict[str, Any]:
         WORKER_SPECIFIC_ENV_VARS, set(current_platform.additional_env_vars)
     )
     env: dict[str, str | None] = {name: os.environ[name] for name in names & os.environ.keys()}
-    if on_gpus:  # vLLM's own all-reduce needs to see the other GPUs of the node
-        env[current_platform.device_control_env_var] = None
+    env |= dict.fromkeys(_TORCHRUN_VARIABLES)
+    if not ray.is_initialized():  # a separate engine core joins with the front end's settings
+        ray.init(runtime_env=parallel.ray_runtime_env)
     threads = os.environ.get("OMP_NUM_THREADS", "").strip()
     return {
         "runtime": "ray",
         "env": env,
-        "device": "cuda" if on_gpus else "cpu",
+        "device": "cpu",  # CUDA must not start before the rank can see its node's other GPUs
+        "num_gpus": envs.VLLM_RAY_PER_WORKER_GPUS if on_gpus else 0,
         "threads": int(threads) if threads else None,
         "cpus": "auto" if current_platform.is_cpu() and binding == "auto" else None,
     }
@@ -68,7 +77,14 @@ def ray_settings(config: VllmConfig) -> dict[str, Any]:
 
 def _unsupported(config: VllmConfig) -> dict[str, bool]:
     parallel, multimodal = config.parallel_config, config.model_config.multimodal_config
+    encoder_cache = getattr(config.ec_transfer_config, "ec_connector", None)
+    stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
     return {
+        # Unless the executor is `mp`, it frees an entry at the first rank's report.
+        "ECCPUConnector on several ranks": encoder_cache == "ECCPUConnector" and stage > 1,
+        "weight transfer by sharded_rdt": (
+            getattr(config.weight_transfer_config, "backend", None) == "sharded_rdt"
+        ),
         # vLLM has already made independent engines of a dense model's replicas.
         "data parallelism of a mixture of experts": parallel.data_parallel_size > 1,
         "--data-parallel-backend ray": parallel.data_parallel_backend == "ray",

@@ -150,7 +150,7 @@ def _unwrapped(found: Iterable[Found]) -> Iterator[Found]:
     for each in found:
         name = without_wrappers(each.name)
         prefix = "module." * name.startswith("module.") if prefix is None else prefix
-        yield each._replace(name=name.removeprefix(prefix))
+        yield Found(name.removeprefix(prefix), each.value, each.is_persistent)
 
 
 def _sample(buffer: torch.Tensor) -> object:

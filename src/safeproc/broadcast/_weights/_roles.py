@@ -63,7 +63,9 @@ class Receiver:
 
         def check_all_batches() -> None:
             if changed:
-                raise ValueError(f"{' and '.join(changed)} differ at the source, but are tied here")
+                raise ValueError(
+                    f"{' and '.join(sorted(changed))} differ at the source, but are tied here"
+                )
             if missing := strict and [entries[key].name for key in unfilled(entries, written)]:
                 raise ValueError(f"the source has ended without {listed(missing)}")
 
