@@ -36,6 +36,12 @@ def test_outside_a_worker():
             "OMPI_COMM_WORLD_LOCAL_RANK": "1",
             "OMP_NUM_THREADS": "3",
         },
+        {
+            "SLURM_PROCID": "3",
+            "SLURM_STEP_NUM_TASKS": "4",
+            "SLURM_LOCALID": "1",
+            "OMP_NUM_THREADS": "3",
+        },
     ],
 )
 def test_the_launchers_environment(variables):
@@ -148,3 +154,13 @@ with open(f"{sys.argv[1]}/{me.rank}", "w") as file:
     run_command([*torchrun, *meeting, *script], env={"GLOO_SOCKET_IFNAME": "lo"})
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
     assert first[0] != second[0] and first[1:] == second[1:] and first[2] == {"step": 2}
+
+
+@pytest.mark.parametrize(("node", "siblings"), [(0, 4), (1, 4), (2, 3)])
+def test_sruns_tasks_on_each_node_and_a_batch_script(node, siblings, monkeypatch):
+    job = {"PROCID": 0, "NTASKS": 11, "NODEID": node, "STEP_TASKS_PER_NODE": "4(x2),3"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert safeproc.worker._variable("world_size", 1) == 1
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "11")
+    assert safeproc.worker._variable("siblings", 1) == siblings

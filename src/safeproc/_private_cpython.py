@@ -9,6 +9,7 @@ import operator
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from multiprocessing import process, reduction, resource_tracker
@@ -31,6 +32,10 @@ def run_exit_hooks() -> None:
 def forget_exit_hooks() -> None:
     """In a fork, as they are its parent's to run. Its own queues must still be flushed."""
     atexit._clear()
+    finalize: Any = weakref.finalize
+    for inherited in [*finalize._registry.values()]:
+        inherited.atexit = False
+    finalize._registered_with_atexit = False  # so that the fork's own first one registers again
     if util := sys.modules.get("multiprocessing.util"):
         atexit.register(util._exit_function)
 

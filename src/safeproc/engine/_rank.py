@@ -55,6 +55,7 @@ class Rank:
         write_stacks_to(fds.stacks)
         redirect_output(fds[-3:], self.log_levels)
         set_title(f"safeproc-rank{self.rank} {plan.name}")
+        worker._forget_launcher()
         update_environment(plan.env[self.rank])
         incoming, outgoing = ArenaReader(fds.owner_arena), Arena(fds.own_arena)
         link = Link(plan.name, self.rank, fds.commands, fds.replies, incoming, outgoing)

@@ -16,9 +16,11 @@ from ._openmp import can_release, loaded_pools, openmp_runtimes
 from ._seeding import (
     accelerator_module,
     checked_seed,
+    children_state,
     seed_accelerators,
     seed_generator,
     seed_globals,
+    set_children_state,
 )
 from ._stacks import StackFile, write_stacks_to
 from ._start import checked_method, choose_method, start
@@ -48,6 +50,7 @@ __all__ = [
     "can_release",
     "checked_method",
     "checked_seed",
+    "children_state",
     "choose_method",
     "cpu_quota",
     "cpu_share",
@@ -69,6 +72,7 @@ __all__ = [
     "seed_accelerators",
     "seed_generator",
     "seed_globals",
+    "set_children_state",
     "set_title",
     "start",
     "template_for",

@@ -28,6 +28,7 @@ from ._hazards import fork_hazards
 from ._keeper import fork_kept
 from ._lifeline import die_with_writer
 from ._seeding import seed_globals
+from ._settings import Settings
 from ._system import set_title
 
 Main = Callable[[list[int]], "int | None"]
@@ -53,6 +54,7 @@ class Request:
     path: list[str]
     argv: list[str]
     entropy: bytes
+    settings: Settings
 
 
 def command_line(role: str) -> list[str]:
@@ -158,6 +160,7 @@ def _become_child(request: Request, control: int, directory: int, *passed: int) 
     for standard in range(3):
         os.dup2(fds[0], standard)
         os.close(fds.pop(0))
+    request.settings.apply()
     os.fchdir(directory)
     os.close(directory)
     os.environ.clear()

@@ -24,6 +24,7 @@ _MERSENNE_STATE = struct.Struct("=QiiQ624Q40x")
 _MERSENNE_WORDS = struct.Struct("<624I")
 
 _children = itertools.count()  # next() on it is atomic
+_started = 0  # the same count, for `children_state`
 _lineage = b""  # keeps grandchildren apart even if their parents call manual_seed alike
 
 
@@ -46,7 +47,8 @@ def child_entropy() -> bytes:
     An unseeded generator holds noise, which would make the child differ from run to run. So the
     first half follows torch alone, and the second half follows numpy only if that was seeded.
     """
-    origin = b"%b/%d/" % (_lineage, next(_children))
+    global _started
+    origin, _started = b"%b/%d/" % (_lineage, number := next(_children)), number + 1
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch:
         # Not .numpy(), which needs numpy, nor bytes(tensor), which takes milliseconds.
@@ -61,10 +63,19 @@ def child_entropy() -> bytes:
     return b"".join(hashlib.sha256(origin + state).digest() for state in (main, for_numpy))
 
 
+def children_state() -> tuple[bytes, int]:
+    """What later children's streams depend on, apart from the generators."""
+    return _lineage, _started
+
+
+def set_children_state(lineage: bytes, started: int) -> None:
+    global _children, _lineage, _started
+    _children, _lineage, _started = itertools.count(started), lineage, started
+
+
 def seed_globals(entropy: bytes) -> None:
     """Reseed the global generators of torch, numpy and `random` in place."""
-    global _children, _lineage
-    _children, _lineage = itertools.count(), entropy
+    set_children_state(entropy, 0)
     main, for_numpy = entropy[:32], entropy[-32:]
     random.seed(_expand(main, b"random", 32))
     if numpy := sys.modules.get("numpy"):

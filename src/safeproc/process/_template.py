@@ -19,6 +19,7 @@ from ._environment import Changes, environment_with, read_at_start
 from ._helper import LIFELINE, MAX_DESCRIPTORS, REQUESTS, Main, Request, command_line
 from ._keeper import birth_time
 from ._seeding import child_entropy
+from ._settings import Settings
 from ._system import memory_file
 
 
@@ -65,6 +66,7 @@ class _Helper:
             sys.path,
             sys.argv,
             child_entropy(),
+            Settings.current(),
         )
         ours, theirs = control_pair()
         with theirs, open(memory_file("request"), "wb") as file, contextlib.ExitStack() as undo:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import random
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from .. import _private_torch as private
+from ..process import children_state, set_children_state
 from ._device_states import checked_devices, restore_devices, save_devices
 
 _VERSION = 1
@@ -18,12 +20,14 @@ _VERSION = 1
 
 def snapshot() -> dict[str, Any]:
     """The state of torch's default generators, numpy's global one and `random`. Starts no GPU."""
+    lineage, started = children_state()
     return {
         "version": _VERSION,
         "torch": torch.get_rng_state(),
         "numpy": _without_arrays(np.random.get_state(legacy=False)),
         "random": random.getstate(),
         "accelerator": save_devices(),
+        "children": (lineage.hex(), started),
     }
 
 
@@ -48,6 +52,10 @@ def restore(state: Mapping[str, Any]) -> None:
         copy.deepcopy(private.global_numpy_state()).set_state(state["numpy"])
         random.Random().setstate(for_random)
         saved = saved and checked_devices(**saved)
+        children = children_state()  # the first release saved none
+        if "children" in state:
+            lineage, started = state["children"]
+            children = bytes.fromhex(lineage), operator.index(started)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"this snapshot is damaged: {error!r}") from error
 
@@ -55,6 +63,7 @@ def restore(state: Mapping[str, Any]) -> None:
     torch.set_rng_state(for_torch)
     np.random.set_state(state["numpy"])
     random.setstate(for_random)
+    set_children_state(*children)
 
 
 def _without_arrays(state: Any) -> Any:
