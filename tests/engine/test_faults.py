@@ -95,12 +95,16 @@ def go_through_all_phases(engine, args, way):
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "phase", "way"), CELLS)
 def test_matrix(fault, phase, way, marker, tmp_path, monkeypatch):
-    if fault == "SIGSTOP":
-        skip_ahead_when(
-            monkeypatch, lambda: marker.exists() and is_stopped(int(marker.read_text()))
-        )
-    elif fault in ("loop", "GIL"):
-        skip_ahead_when(monkeypatch, marker.exists)
+    def is_stuck():
+        # A clean-up is blamed only for the time since the owner has heard of its start.
+        if not marker.exists() or (phase == "close" and not heard):
+            return False
+        return fault != "SIGSTOP" or is_stopped(int(marker.read_text()))
+
+    heard, note_reply = [], Shutdown.note_reply
+    monkeypatch.setattr(Shutdown, "note_reply", lambda *args: heard.append(note_reply(*args)))
+    if fault in ("SIGSTOP", "loop", "GIL"):
+        skip_ahead_when(monkeypatch, is_stuck)
     engine, args = Faulty, (phase, fault, marker)
     if phase == "import":
         engine, args = Imports(tmp_path, fault, marker), ()
