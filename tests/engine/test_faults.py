@@ -18,6 +18,7 @@ import torch.distributed as dist
 import safeproc
 from safeproc import DeadlineError, RemoteError, WorkerDiedError
 from safeproc.engine import _driver, _supervisor
+from safeproc.engine._shutdown import Shutdown
 from safeproc.process._keeper import is_stopped
 
 from harness import is_gone, wait_until
