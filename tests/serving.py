@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import os
 import pathlib
@@ -14,7 +15,7 @@ import time
 
 import psutil
 
-from harness import is_gone, started, wait_until
+from harness import is_gone, run_script, started, wait_until
 
 MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The capital of France is", "One, two, three,", "A process that forks", "Hello"]
@@ -48,10 +49,13 @@ LAYOUTS = {
 }
 
 
+@functools.cache
 def model_folder():
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(MODEL, allow_patterns=["*.safetensors", "*.json", "*.txt"])
+    """Another process downloads it, as the hub's client keeps its connections open."""
+    return run_script(f"""
+        from huggingface_hub import snapshot_download
+        print(snapshot_download({MODEL!r}, allow_patterns=["*.safetensors", "*.json", "*.txt"]))
+    """).splitlines()[-1]
 
 
 def as_flags(options):
