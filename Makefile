@@ -5,7 +5,7 @@ VENV ?= .venv
 VLLM = .venv-vllm
 BENCH = $(VLLM)
 
-.PHONY: demo test test-slow test-vllm test-gpu lint bench bench-gpu soak fuzz compat
+.PHONY: demo test test-slow test-vllm test-gpu test-gvisor lint bench bench-gpu soak fuzz compat
 
 $(VENV)/.demo: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -45,6 +45,10 @@ test-vllm: $(VLLM)/.ready
 
 test-gpu: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -m gpu $(ARGS)
+
+test-gvisor: $(VENV)/.dev
+	runsc --root=$$(mktemp -d) --network=none --ignore-cgroups do \
+		$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

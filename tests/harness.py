@@ -21,6 +21,7 @@ import safeproc
 TESTS = os.path.dirname(__file__)
 ROOT = os.path.dirname(TESTS)
 EXAMPLES = os.path.join(ROOT, "examples")
+IS_GVISOR = os.uname().release == "4.4.0"
 NOBODY, PR_SET_DUMPABLE = 65534, 4
 
 
@@ -102,7 +103,8 @@ def _rank_main(work, rank, world_size, folder, init, result):
     try:
         work = cloudpickle.loads(work)
         torch.set_num_threads(1)
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        if not IS_GVISOR:  # where the name stands for IPv4 or IPv6 at random, and the host is local
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         store = dist.FileStore(f"{folder}/store", -1)

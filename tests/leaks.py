@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import time
 from multiprocessing import resource_tracker
@@ -13,13 +14,14 @@ from safeproc.process import _template
 
 
 def warm_up():
-    """The template and the resource tracker are meant to last as long as their owner."""
+    """These are meant to last as long as their owner."""
     if not _template.plain_template.is_warm():
         process = safeproc.get_context("template").Process(target=int)
         process.start()
         process.join()
         process.close()
     resource_tracker.ensure_running()
+    multiprocessing.RawValue("i")  # its heap stays
 
 
 def holdings():

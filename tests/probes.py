@@ -53,6 +53,16 @@ def strike(fault, marker=None):
     FAULTS[fault]()
 
 
+class NeedsKeywords(Exception):
+    def __init__(self, path, *, status):
+        super().__init__(f"{path} gave {status}")
+        self.status = status
+
+    @classmethod
+    def throw(cls):
+        raise cls("/page", status=404)
+
+
 class StrikesWhenEncoded:
     def __init__(self, *fault):
         self.fault = fault

@@ -83,6 +83,11 @@ def test_cpython():
     ctypes.CDLL(None).sem_init(memory, 0, 1)
     semaphore = cpython.semaphore_at(ctypes.addressof(memory))
     assert [semaphore.acquire(False), semaphore.acquire(False)] == [True, False]
+    for queue in (multiprocessing.Queue(), multiprocessing.SimpleQueue()):
+        reader, writer = multiprocessing.Pipe()
+        cpython.replace_pipe(queue, reader, writer)
+        queue.put("through the new pipe")
+        assert reader.poll(10) and not queue.empty() and queue.get() == "through the new pipe"
     future = concurrent.futures.Future()
     usual = set(vars(future))
     cpython.make_interruptible(future)
@@ -101,6 +106,8 @@ def test_cpythons_hooks_for_a_process():
         multiprocessing.current_process().daemon = True
         cpython.forget_multiprocessing_parent()
         print(multiprocessing.current_process().daemon, multiprocessing.process._children)
+        cpython.set_multiprocessing_logging((True, True))
+        assert cpython.multiprocessing_logging() == (True, True)
         atexit.register(print, "forgotten")
         cpython.forget_exit_hooks()
         atexit.register(print, "hook")
@@ -112,7 +119,7 @@ def test_cpythons_hooks_for_a_process():
     assert run_script(script).split() == ["True", "1", "False", "set()", "thread", "hook", "3"]
 
 
-def test_torchs_tensors():
+def test_torchs_tensors(tmp_path):
     class Loud(torch.Tensor):
         pass
 
@@ -133,6 +140,9 @@ def test_torchs_tensors():
     assert private.is_zero_tensor(torch._efficientzerotensor(1)) > private.is_zero_tensor(tensor)
     with pytest.raises(RuntimeError, match="words"):
         private.assert_on_device(torch.tensor(False), "words")
+    assert private.negative_view(torch.ones(1)).is_neg()
+    mapped = torch.UntypedStorage.from_file(str(tmp_path / "file"), True, 8)
+    assert private.is_mapped_file(mapped) > private.is_mapped_file(mapped.clone().share_memory_())
     private.copy_each([target := torch.zeros(1)], [torch.ones(1)])
     assert target.item() == 1
     assert private.mask_and_fill_value(np.ma.array([1], mask=[True], fill_value=7)) == (True, 7)
@@ -141,6 +151,7 @@ def test_torchs_tensors():
 def test_torchs_generators_and_devices():
     """These fall back in silence where a name is missing, so the names themselves are checked."""
     assert private.generator_identity(torch.default_generator) == torch.default_generator._cdata
+    assert private.backward_task() == -1
     np.random.rand()
     assert private.global_numpy_state().get_state()[2] == np.random.get_state()[2]
     assert private.is_in_bad_fork(torch.cuda) is torch.cuda._is_in_bad_fork()
@@ -170,6 +181,11 @@ def test_torchs_process_groups():
         assert private.backend_timeout(gloo, None) == 2 * limit
         private.register_backends(second, {"cpu": (dist.ProcessGroup.BackendType.GLOO, gloo)})
         assert private.backends_of(second)["cpu"].name() == "gloo"
+        with (
+            private.gloo_made_at("::1%nowhere"),
+            pytest.raises(RuntimeError, match="nowhere"),
+        ):
+            dist.new_group()
         if rank:
             return dist.send(torch.ones(1), 0)
         (received := dist.irecv(torch.ones(1))).wait()

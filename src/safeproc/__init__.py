@@ -19,9 +19,10 @@ from .errors import (
 
 if TYPE_CHECKING:
     from ._launch import launch
+    from ._multiprocessing import get_context
     from .broadcast import _join as join
     from .engine import EngineGroup, EngineHandle, Health, Request, Stats, batched
-    from .process import Hazard, fork_guard, fork_hazards, get_context, install_fork_guard
+    from .process import Hazard, fork_guard, fork_hazards, install_fork_guard
     from .shm import empty_pool
     from .worker import Worker, bootstrap, current_worker
 
@@ -54,9 +55,10 @@ __all__ = [
 _SUBMODULES = ("broadcast", "codec", "ray", "rng", "tensors", "zmq")
 _HOMES = {
     "_launch": ("launch",),
+    "_multiprocessing": ("get_context",),
     "broadcast._rendezvous": ("join",),
     "engine": ("EngineGroup", "EngineHandle", "Health", "Request", "Stats", "batched"),
-    "process": ("Hazard", "fork_guard", "fork_hazards", "get_context", "install_fork_guard"),
+    "process": ("Hazard", "fork_guard", "fork_hazards", "install_fork_guard"),
     "shm": ("empty_pool",),
     "worker": ("Worker", "bootstrap", "current_worker"),
 }

@@ -7,16 +7,16 @@ import contextlib
 import functools
 import operator
 import subprocess
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
-from multiprocessing import process, reduction, resource_tracker
+from multiprocessing import process, reduction, resource_tracker, util
 from typing import Any
 
 _multiprocessing: Any = process
 _tracking: Any = resource_tracker
+_util: Any = util
 
 CachedFunction: Any = functools._lru_cache_wrapper
 
@@ -36,8 +36,7 @@ def forget_exit_hooks() -> None:
     for inherited in [*finalize._registry.values()]:
         inherited.atexit = False
     finalize._registered_with_atexit = False  # so that the fork's own first one registers again
-    if util := sys.modules.get("multiprocessing.util"):
-        atexit.register(util._exit_function)
+    atexit.register(_util._exit_function)
 
 
 def join_threads() -> None:
@@ -69,6 +68,27 @@ def inheriting() -> Iterator[None]:
 
 def multiprocessing_reducers() -> dict[type, Any]:
     return reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined,no-any-return]
+
+
+def multiprocessing_logging() -> tuple[bool, bool]:
+    """Whether it logs at all, and whether to stderr."""
+    return _util._logger is not None, _util._log_to_stderr
+
+
+def set_multiprocessing_logging(state: tuple[bool, bool]) -> None:
+    if state[0]:
+        util.log_to_stderr() if state[1] else util.get_logger()
+
+
+def replace_pipe(queue: Any, reader: Any, writer: Any) -> None:
+    """Of a multiprocessing queue that has not been used yet."""
+    queue._reader.close()
+    queue._writer.close()
+    queue._reader, queue._writer = reader, writer
+    if hasattr(queue, "_reset"):
+        queue._reset()
+    else:
+        queue._poll = reader.poll
 
 
 def resource_tracker_fd() -> int | None:

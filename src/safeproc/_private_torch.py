@@ -66,6 +66,18 @@ def is_zero_tensor(tensor: Any) -> bool:
     return bool(tensor._is_zerotensor())
 
 
+def negative_view(tensor: Any) -> Any:
+    return _torch()._neg_view(tensor)
+
+
+def is_mapped_file(shared_storage: Any) -> bool:
+    """torch calls these shared too, but has kept no descriptor of them."""
+    try:
+        return bool(shared_storage._get_shared_fd() < 0)
+    except RuntimeError:  # it is named, by the sharing strategy "file_system"
+        return False
+
+
 def assert_on_device(condition: Any, message: str) -> None:
     _torch()._assert_async(condition, message)
 
@@ -79,6 +91,11 @@ def mask_and_fill_value(masked_array: Any) -> tuple[Any, Any]:
 
 
 # Generators and devices.
+
+
+def backward_task() -> int:
+    """-1 outside a backward pass."""
+    return sys.modules["torch"]._C._current_graph_task_id()  # type: ignore[no-any-return]
 
 
 def generator_identity(generator: Any) -> int:
@@ -139,9 +156,34 @@ def new_gloo(store: Any, rank: int, size: int, address: str | None, timeout: Any
     gloo = _torch().distributed.ProcessGroupGloo
     if address is None:
         return gloo(store, rank, size, timeout)
+    return gloo(store, rank, size, _gloo_options(address, timeout))
+
+
+def _gloo_options(address: str, timeout: Any) -> Any:
+    gloo = _torch().distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
-    return gloo(store, rank, size, options)
+    return options
+
+
+@contextlib.contextmanager
+def gloo_made_at(address: str) -> Iterator[None]:
+    """torch's own groups take no options for gloo, so they get another class for a moment."""
+    c10d: Any = _torch().distributed.distributed_c10d
+    usual = c10d.ProcessGroupGloo
+
+    class StandIn(type):
+        def __call__(cls, store: Any, rank: int, size: int, timeout: Any) -> Any:
+            return usual(store, rank, size, _gloo_options(address, timeout))
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, usual)
+
+    c10d.ProcessGroupGloo = StandIn("ProcessGroupGloo", (), {})
+    try:
+        yield
+    finally:
+        c10d.ProcessGroupGloo = usual
 
 
 def source_rank(work: Any) -> int:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
+from ._multiprocessing import get_context
 from .errors import SafeprocError
 from .process import (
     can_release,
@@ -25,8 +26,8 @@ from .process import (
     describe_exit,
     fork_guard,
     fork_hazards,
-    get_context,
     memory_file,
+    missing_features,
     openmp_runtimes,
     require_linux,
     usable_cpus,
@@ -120,6 +121,7 @@ def _examine_machine() -> dict[str, Any]:
         "shared_memory": {"memfd": unnamed, "dev_shm_free_bytes": shm_free},
         "devices": ["cpu", *gpus],
         "backends": [name for name in ("gloo", "nccl", "mpi") if dist.is_backend_available(name)],
+        "missing": missing_features(),
         "plain_fork": _try_fork(contextlib.nullcontext()),
         "guarded_fork": _try_fork(fork_guard()),
     }

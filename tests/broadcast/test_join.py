@@ -89,7 +89,7 @@ def test_it_listens_only_at_the_address_and_a_stranger_does_no_harm():
         return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
     def work(rank, store):
-        del os.environ["GLOO_SOCKET_IFNAME"]
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)
         if rank:
             place = "127.0.0.9", int(address.rpartition(":")[2])
             wait_until(lambda: (s := socket.socket()).connect_ex(place) == (s.close() or 0))

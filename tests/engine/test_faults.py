@@ -19,7 +19,7 @@ import safeproc
 from safeproc import DeadlineError, RemoteError, WorkerDiedError
 from safeproc.engine import _driver, _supervisor
 from safeproc.engine._shutdown import Shutdown
-from safeproc.process._keeper import is_stopped
+from safeproc.process import is_stopped
 
 from harness import is_gone, wait_until
 from probes import FAULTS, Faulty, Probe, raise_error, strike
@@ -220,6 +220,9 @@ def test_an_error_that_cannot_be_rebuilt_keeps_its_text():
         class Picky(Exception):
             def __init__(self, first, second):
                 super().__init__(f"{first} and {second}")
+
+            def __reduce__(self):
+                return type(self), ()
 
         raise Picky("this", "that")
 

@@ -1,8 +1,12 @@
 """What a child sees and leaves behind is the same on every start route."""
 
 import atexit
+import logging
+import multiprocessing
 import os
 import resource
+import signal
+import sys
 import tempfile
 
 import pytest
@@ -11,6 +15,7 @@ import torch
 import safeproc
 from safeproc import rng
 
+from harness import run_script
 from probes import Probe
 
 
@@ -46,6 +51,90 @@ def test_the_callers_umask_and_limits(in_child):
         os.umask(usual_mask)
         resource.setrlimit(resource.RLIMIT_NOFILE, usual)
     assert seen == (0o071, 777)
+
+
+def test_the_callers_settings(in_child):
+    def settings():
+        levels = multiprocessing.get_logger().level, logging.getLogger("of a test").level
+        precision = torch.get_default_dtype(), torch.get_float32_matmul_precision()
+        return levels, precision, sys.getrecursionlimit()
+
+    def change(levels, precision, depth):
+        multiprocessing.get_logger().setLevel(levels[0])
+        logging.getLogger("of a test").setLevel(levels[1])
+        torch.set_default_dtype(precision[0])
+        torch.set_float32_matmul_precision(precision[1])
+        sys.setrecursionlimit(depth)
+
+    usual, changed = settings(), ((37, 3), (torch.float64, "medium"), 4321)
+    change(*changed)
+    try:
+        assert in_child(settings) == changed
+    finally:
+        change(*usual)
+
+
+def test_its_own_forks_are_guarded(in_child):
+    def draws_of_two_forks():
+        torch.set_num_threads(2)
+        torch.ones(1 << 21).bfloat16()
+        reader, writer = os.pipe()
+        for _ in range(2):
+            if not (pid := os.fork()):
+                signal.alarm(20)
+                torch.ones(1 << 21).bfloat16()
+                kinds = {hazard.kind for hazard in safeproc.fork_hazards()}
+                os.write(writer, b"%d " % torch.randint(1 << 40, ()) * ("threads" not in kinds))
+                os._exit(0)
+            os.waitpid(pid, 0)
+        os.close(writer)
+        return len(set(os.read(reader, 100).split()))
+
+    assert in_child(draws_of_two_forks) == 2
+
+
+@pytest.mark.parametrize("starter", ["launch", "restart", "get_context"])
+def test_what_its_arguments_share_and_what_they_copy(starter, method):
+    def use(slots, weight, private, generator, count, results):
+        for slot in [*slots, weight.data, private]:
+            slot += 1
+        count.value += 1
+        results.put((type(weight), torch.rand(2, generator=generator).tolist()))
+
+    context = safeproc.get_context("template")
+    slots = [torch.zeros(2).share_memory_()[1:] for _ in range(300)]
+    weight, private = torch.nn.Parameter(torch.zeros(1)).share_memory_(), torch.zeros(1)
+    count, results = context.Value("i"), context.SimpleQueue()
+    arguments = slots, weight, private, rng.generator(5), count, results
+    starts = 1 + (starter == "restart")
+    if starter == "get_context":
+        (child := safeproc.get_context(method).Process(target=use, args=arguments)).start()
+        child.join()
+        child.close()
+    else:
+        options = {"start_method": method, "max_restarts": starts - 1}
+        with safeproc.launch(Probe, (use, *arguments), **options) as engines:
+            if starter == "restart":
+                engines.restart()
+            engines.call("echo")
+    assert {slot.item() for slot in [*slots, weight]} == {count.value} == {starts}
+    assert private.item() == 0
+    assert results.get() == (torch.nn.Parameter, torch.rand(2, generator=rng.generator(5)).tolist())
+
+
+@pytest.mark.slow
+def test_the_scripts_functions_bring_their_globals(method):
+    script = f"""
+        import safeproc, torch, probes
+        LARGE, SMALL = torch.ones(1 << 17), torch.ones(2).to(torch.float8_e5m2)
+        def large(): return LARGE.sum().item()
+        def small(): return SMALL.float().sum().item()
+        with safeproc.launch(probes.Probe, start_method={method!r}) as engines:
+            print(*engines.call("run", large), *engines.call("run", small))
+        with safeproc.get_context({method!r}).Pool(1) as pool:
+            print(pool.apply(large), pool.apply(small))
+    """
+    assert run_script(script) == "131072.0 2.0\n" * 2
 
 
 def test_its_own_exit_hooks_run_and_not_the_callers(in_child, tmp_path):

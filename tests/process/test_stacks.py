@@ -1,39 +1,67 @@
-import contextlib
-import functools
-import os
+"""Looking at a rank does it no harm."""
 
-from safeproc.process import _stacks
+import ctypes
+import threading
+import time
 
-from harness import python, started
+import pytest
 
+import safeproc
 
-def test_a_dump_that_is_held_up_halfway_arrives_whole(monkeypatch):
-    """The script blocks the signal as a handler does, and pauses as a busy machine makes it."""
-    script = """
-        import os, signal, sys, time
-        from safeproc.process._stacks import _dump_signal
-        fd, number = int(sys.argv[1]), _dump_signal()
-        signal.signal(number, print)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-        print(flush=True)
-        signal.sigwait([number])
-        os.write(fd, b"first half")
-        time.sleep(0.2)
-        os.write(fd, b", second half")
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    """
-    monkeypatch.setattr(_stacks, "_ANSWER_SECONDS", 60)
-    with (
-        contextlib.closing(_stacks.StackFile()) as file,
-        started([*python(script), str(file.fd)], pass_fds=[file.fd]) as child,
-    ):
-        child.stdout.readline()
-        collect = file.ask(child.pid, functools.partial(os.kill, child.pid))
-        assert collect() == "first half, second half"
+from harness import python, run_command, wait_until
+from probes import Probe
+
+BUSY = """
+import threading
+def descend(depth):
+    return depth and descend(depth - 1) + 1
+def spin():
+    while True:
+        descend(400)
+for _ in range(6):
+    threading.Thread(target=spin, daemon=True).start()
+"""
 
 
-def test_a_dump_is_read_even_after_the_wait_for_another_took_all_the_time(monkeypatch):
-    monkeypatch.setattr(_stacks, "_ANSWER_SECONDS", 0)
-    monkeypatch.setattr(_stacks, "_has_dump_signal", lambda *_: True)
-    with contextlib.closing(_stacks.StackFile()) as file:
-        assert file.ask(os.getpid(), lambda _: os.write(file.fd, b"stack"))() == "stack"
+@pytest.mark.parametrize("looks", [5, pytest.param(100, marks=pytest.mark.slow)])
+def test_a_rank_with_busy_threads_survives(looks):
+    with safeproc.launch(Probe) as engines:
+        engines.call("run", exec, BUSY, {})
+        seen = [engines[0].stacks() for _ in range(looks)]
+        assert any("in descend" in each for each in seen)
+        assert not any("in answer" in each for each in seen)
+        assert engines.call("echo", 1) == [1]
+
+
+@pytest.mark.slow
+def test_faulthandlers_own_signal_crashes_such_a_process():
+    asker = """
+import faulthandler, os, signal, subprocess, tempfile
+faulthandler.register(signal.SIGURG, file := tempfile.TemporaryFile())
+loop = f"while kill -s URG {os.getpid()}; do sleep 0.01; done"
+subprocess.run(["timeout", "20", "sh", "-c", loop])
+os._exit(0)
+"""
+    if not (code := run_command(python(BUSY + asker), check=False).returncode):
+        pytest.skip("the race did not strike in 20 s")
+    assert code < 0
+
+
+def test_a_call_that_holds_the_gil_is_seen_and_not_cut_short():
+    def sleep_in_c():
+        return ctypes.PyDLL(None).usleep(1_500_000)
+
+    with safeproc.launch(Probe) as engines:
+        result = engines[0].submit("run", sleep_in_c)
+        wait_until(lambda: "in sleep_in_c" in engines[0].stacks())
+        assert result.result() == 0
+
+
+def test_the_thread_that_answers_is_no_hazard_to_a_ranks_own_forks():
+    def kinds():
+        before = [hazard.kind for hazard in safeproc.fork_hazards()]
+        threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+        return "threads" in before, "threads" in [each.kind for each in safeproc.fork_hazards()]
+
+    with safeproc.launch(Probe) as engines:
+        assert engines.call("run", kinds) == [(False, True)]

@@ -3,6 +3,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from codec.kinds import UNQUANTIZED, all_bytes, assert_same
 
 import safeproc
 from safeproc.ray import pack
@@ -49,3 +50,13 @@ def test_plain_actors_and_engines_take_packed_values_handles_and_references(ray,
     with safeproc.launch(Probe, runtime="ray") as engines:
         result = engines[0].call("run", ask, actor, reference)
     assert result.dtype == torch.float8_e4m3fn and result.view(torch.uint8).tolist() == [2, 1, 0]
+
+
+def test_an_actor_with_the_mixin_returns_every_dtype_with_no_pack(ray_cluster):
+    class Source:
+        def give(self):
+            return {dtype: all_bytes(dtype)[::3] for dtype in UNQUANTIZED}
+
+    safe = ray_cluster.remote(type("Safe", (safeproc.ray.SafeActorMixin, Source), {})).remote()
+    assert_same(ray_cluster.get(safe.give.remote()), Source().give())
+    ray_cluster.kill(safe)

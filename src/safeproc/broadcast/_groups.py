@@ -8,7 +8,7 @@ import math
 import os
 import socket
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -101,22 +101,12 @@ def form_group(
         raise BroadcastError(f"a rank was lost while the group was forming: {error}") from error
 
 
-@contextlib.contextmanager
-def gloo_at(address: str) -> Iterator[None]:
-    """For `init_process_group`, whose gloo would go by the host's name, often to loopback."""
-    import psutil
+def gloo_at(address: str) -> contextlib.AbstractContextManager[None]:
+    """For `init_process_group`, whose gloo would go by the host's name, often to loopback.
 
-    found = [
-        name for name, each in psutil.net_if_addrs().items() if address in (a[1] for a in each)
-    ]
-    if not found or _INTERFACE in os.environ:
-        yield
-        return
-    os.environ[_INTERFACE] = found[0]
-    try:
-        yield
-    finally:
-        del os.environ[_INTERFACE]  # the user's own groups may span other hosts
+    An interface's name would not do: gVisor lists its IPv4 and IPv6 addresses in a random order.
+    """
+    return contextlib.nullcontext() if _INTERFACE in os.environ else private.gloo_made_at(address)
 
 
 def group_of_mesh(mesh: Any, seconds: float) -> tuple[Any, list[int] | None]:

@@ -13,6 +13,7 @@ import torch
 from .. import _private_torch as private
 from ..codec import _as_bits as as_bits, _flat_bytes as flat_bytes
 from ..shm import allocate
+from ..tensors import _within_range as within_range
 from ._transport import Buffers
 
 
@@ -113,6 +114,6 @@ def _views(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     if target.dtype != source.dtype or _is_lazy(target) or _is_lazy(source):
-        target.copy_(source)
+        target.copy_(within_range(source, target.dtype))
     else:
         as_bits(target).copy_(as_bits(source))

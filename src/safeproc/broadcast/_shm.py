@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._private_cpython import semaphore_at
-from ..process import birth_time, cpu_quota, libc, memory_file, reserve_standard_streams
+from ..process import cpu_quota, libc, memory_file, reserve_standard_streams
 from ..shm import populate
 from ._ring import RING_SIZE, Ring
 from ._transport import MESSAGE_LIMIT
@@ -50,9 +50,19 @@ def host_key() -> object:
 def new_address() -> Address:
     """Of this process and an empty memory file, which the caller closes once all have attached."""
     pid = int(os.readlink("/proc/self"))  # not getpid: /proc may belong to an outer namespace
-    birth, cpus = birth_time(pid), sum(1 << cpu for cpu in os.sched_getaffinity(0))
+    birth, cpus = _birth_time(pid), sum(1 << cpu for cpu in os.sched_getaffinity(0))
     fd = memory_file("broadcast")
     return Address(pid, birth, fd, os.fstat(fd).st_ino, cpus)
+
+
+def _birth_time(entry: int) -> int | None:
+    """None once it has ended. It goes by the numbers in /proc, which all the ranks have shown."""
+    try:
+        with open(f"/proc/{entry}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    return int(fields[19]) if fields and fields[0] not in b"ZX" else None
 
 
 class ShmConnection:
@@ -135,7 +145,7 @@ class Host:
     def is_dead(self, rank: int) -> bool:
         address = self.addresses[rank]
         try:
-            return birth_time(address.pid) != address.birth
+            return _birth_time(address.pid) != address.birth
         except OSError:  # such as having no descriptor left, which says nothing about the peer
             return False
 

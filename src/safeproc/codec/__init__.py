@@ -1,6 +1,6 @@
 """Objects to frames and back. The bytes of tensors and arrays travel in frames of their own."""
 
-from . import _format, _memory, _pickling
+from . import _format, _memory, _pickling, _reduce
 from ._format import decode, encode
 
 __all__ = ["decode", "encode"]
@@ -18,4 +18,6 @@ _region_of = _memory.region_of
 _unguarded = _memory.unguarded
 _view_of = _memory.view_of
 _dump = _pickling.dump
+_dump_for_start = _pickling.dump_for_start
 _load = _pickling.load
+_reduce_to_host = _reduce.reduce_to_host

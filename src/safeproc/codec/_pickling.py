@@ -9,19 +9,19 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 
 from ..process import ByValuePickler
 from . import _rebuild
 from ._memory import DTYPE_NAMES, Frames, Region, region_of, view_of
-from ._reduce import reduce_array, reduce_generator, reduce_mesh, reduce_storage, reduce_tensor
+from ._reduce import TORCHS_OWN, reduce_array, reduce_to_host, reduce_torch
 
 _MAIN_DEFINITION_LIMIT = 256 << 10
+_TOO_LARGE = b""
 _REUSE_LIMIT = 4096  # a pickler keeps the size of its buffer, which would slow every small message
 
 _SIMPLE_DTYPES = {
@@ -70,7 +70,7 @@ class _Output:
         ] = []  # an array's view or a tensor's region, for each buffer of ours
         self.on_device: list[torch.Tensor] = []
         self.device_type: str | None = None
-        self.to_peers = False
+        self.to_peers = self.receiver_lacks_main = False
 
     def place(self, source: memoryview | Region) -> object:
         """The result must be the first argument of what the reducer returns, to keep the order."""
@@ -101,9 +101,8 @@ class _Output:
 
 
 class _Pickler(ByValuePickler):
-    def __init__(self, main_by_value: bool) -> None:
+    def __init__(self) -> None:
         self.output = _Output()
-        self.main_by_value = main_by_value
         super().__init__(self.output, protocol=5, buffer_callback=self.output.buffers.append)
         self.memo = _MEMO
 
@@ -129,30 +128,46 @@ class _Pickler(ByValuePickler):
                 if obj.ndim == 1:
                     return _host_tensor, (_NEXT_VIEW, name, (size // itemsize,), (1,))
                 return _host_tensor, (_NEXT_VIEW, name, (*obj.shape,), obj.stride())
-        if isinstance(obj, _Tensor):
-            return reduce_tensor(obj, self.output.place_tensor)
         if isinstance(obj, np.ndarray):
             return reduce_array(obj, self.output.place)
-        if kind is torch.UntypedStorage or kind is torch.TypedStorage:
-            return reduce_storage(obj)
-        if kind is torch.Generator:
-            return reduce_generator(obj)
-        if isinstance(obj, DeviceMesh):
-            return reduce_mesh(obj, self.output.to_peers)
-        if kind is torch.dtype:
-            return _rebuild.dtype, (DTYPE_NAMES[obj],)
         if kind is types.FunctionType or isinstance(obj, type):
             if obj.__module__ not in sys.modules:
                 _import_home(obj)
-            elif (
-                obj.__module__ == "__main__"
-                and "<" not in obj.__qualname__
-                and not self.main_by_value
-                # Not if the name has gone to another. A copy that was received has no name here.
-                and _rebuild._in_main(obj.__qualname__) in (obj, None)
-            ):
-                return _rebuild.main_definition, (obj.__qualname__, _by_value(obj))
+            elif obj.__module__ == "__main__" and (named := self.reduce_main_definition(obj)):
+                return named
+        elif isinstance(obj, TORCHS_OWN):
+            return reduce_torch(obj, self.output.place_tensor, self.output.to_peers)
         return super().reducer_override(obj)
+
+    def reduce_main_definition(self, definition: Any) -> Any:
+        """None sends it by value."""
+        name = definition.__qualname__
+        # Not if the name has gone to another. A copy that was received has no name here.
+        if "<" in name or _rebuild._in_main(name) not in (definition, None):
+            return None
+        copy = _by_value(definition)
+        if copy == _TOO_LARGE and self.output.receiver_lacks_main:
+            return None
+        return _rebuild.main_definition, (name, copy or None)
+
+
+class _StartPickler(_Pickler):
+    def __init__(self, reduce: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._reduce = reduce
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = self._reduce(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+    def reduce_main_definition(self, definition: Any) -> None:
+        return None
+
+
+def dump_for_start(obj: Any, reduce: Callable[[Any], Any]) -> Frames:
+    """For a new process: all of `__main__` goes by value, and `reduce` has the first word."""
+    (pickler := _StartPickler(reduce)).dump(obj)
+    return pickler.output.take_frames(b"".join([_TENSOR_START, *pickler.output.chunks]))
 
 
 def _import_home(definition: Any) -> None:
@@ -162,9 +177,9 @@ def _import_home(definition: Any) -> None:
             importlib.import_module(definition.__module__)
 
 
-def _new_pickler(main_by_value: bool) -> tuple[_Pickler, _Output, list[bytes], dict[Any, Any]]:
+def _new_pickler() -> tuple[_Pickler, _Output, list[bytes], dict[Any, Any]]:
     """With the parts that `dump` needs, since a pickler's attributes are slow to read."""
-    pickler = _Pickler(main_by_value)
+    pickler = _Pickler()
     return pickler, pickler.output, pickler.output.chunks, pickler.globals_ref
 
 
@@ -172,20 +187,25 @@ _idle_picklers: list[Any] = []
 
 
 def dump(
-    obj: Any, device_type: str | None = None, to_peers: bool = False, main_by_value: bool = False
+    obj: Any,
+    device_type: str | None = None,
+    to_peers: bool = False,
+    receiver_lacks_main: bool = False,
 ) -> Any:
     """The frames of `obj`: `Frames`, or just a tuple if there is nothing to keep alive.
 
     Tensors on `device_type` go to `on_device` in the result. All others go through the host.
-    With `to_peers`, what has a meaning only on this rank is refused.
+    With `to_peers`, what has a meaning only on this rank is refused. A large definition of
+    `__main__` goes by its name alone, unless the receiver is known to lack it.
     """
     try:
-        parts = _new_pickler(True) if main_by_value else _idle_picklers.pop()
+        parts = _idle_picklers.pop()
     except IndexError:
-        parts = _new_pickler(False)
+        parts = _new_pickler()
     pickler, output, chunks, copied_globals = parts
     output.device_type = device_type
     output.to_peers = to_peers
+    output.receiver_lacks_main = receiver_lacks_main
     _c_dump(pickler, obj)
     frames: Any
     if output.buffers or device_type:
@@ -193,7 +213,7 @@ def dump(
     else:
         head = _PLAIN_START + chunks[0] if len(chunks) == 1 else b"".join([_PLAIN_START, *chunks])
         frames = (head,)
-    if len(head) < _REUSE_LIMIT and not (main_by_value or copied_globals):
+    if len(head) < _REUSE_LIMIT and not copied_globals:
         pickler.memo = _MEMO
         del chunks[:]
         _idle_picklers.append(parts)
@@ -226,7 +246,9 @@ class _Bounded(ByValuePickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, _Tensor):
-            self._check(obj.untyped_storage().nbytes())
+            self._check(obj.numel() * obj.itemsize)
+        if isinstance(obj, TORCHS_OWN):
+            return reduce_to_host(obj, bytearray)
         return super().reducer_override(obj)
 
     @staticmethod
@@ -242,11 +264,12 @@ def _by_value(definition: Any) -> bytes | None:
     """For a receiver whose `__main__` lacks it. A class is pickled once, a function each time."""
     if definition in _pickled_classes:
         return _pickled_classes[definition]
-    pickled = None
-    with contextlib.suppress(Exception):  # the name alone is often enough
-        pickler = _Bounded()
-        pickler.dump(definition)
+    pickled: bytes | None
+    try:
+        (pickler := _Bounded()).dump(definition)
         pickled = bytes(pickler.written)
+    except Exception as error:  # the name alone is often enough
+        pickled = _TOO_LARGE if isinstance(error, OverflowError) else None
     if isinstance(definition, type):
         _pickled_classes[definition] = pickled
     return pickled

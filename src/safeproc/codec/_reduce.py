@@ -9,12 +9,43 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _private_torch as private
 from . import _rebuild
-from ._memory import DTYPE_NAMES, array_bytes, check_storage, flat_bytes
+from ._memory import DTYPE_NAMES, array_bytes, check_storage, flat_bytes, region_of, view_of
 
+TORCHS_OWN = (
+    *(torch.Tensor, torch.UntypedStorage, torch.TypedStorage),
+    *(torch.Generator, torch.dtype, DeviceMesh),
+)
 _STOCK_REDUCERS: Any = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+
+
+def reduce_torch(obj: Any, place: Callable[[torch.Tensor], object], to_peers: bool) -> Any:
+    """For an instance of one of `TORCHS_OWN`."""
+    if isinstance(obj, torch.Tensor):
+        return reduce_tensor(obj, place)
+    if isinstance(obj, DeviceMesh):
+        return reduce_mesh(obj, to_peers)
+    kind = type(obj)
+    if kind is torch.UntypedStorage or kind is torch.TypedStorage:
+        return reduce_storage(obj)
+    if kind is torch.Generator:
+        return reduce_generator(obj)
+    return (_rebuild.dtype, (DTYPE_NAMES[obj],)) if kind is torch.dtype else NotImplemented
+
+
+def reduce_to_host(obj: Any, place: Callable[[memoryview], object]) -> Any:
+    """For other picklers. `place` copies bytes into what arrives as a writable buffer."""
+    if not isinstance(obj, TORCHS_OWN):
+        return NotImplemented
+
+    def place_tensor(flat: torch.Tensor) -> object:
+        region = region_of(flat.cpu())  # which keeps the view's memory alive
+        return place(view_of(region))
+
+    return reduce_torch(obj, place_tensor, False)
 
 
 def reduce_tensor(tensor: torch.Tensor, place: Callable[[torch.Tensor], object]) -> Any:

@@ -15,7 +15,6 @@ from ._bodies import to_body
 from ._handles import EngineGroup, EngineHandle
 from ._link import Link
 from ._local import LocalRuntime
-from ._output import log_levels
 from ._plan import Plan, Recipe
 from ._protocol import INLINE_LIMIT, Body
 from ._records import Health, Stats
@@ -49,7 +48,6 @@ __all__ = [
     "checked_name",
     "checked_preload",
     "checked_process_group",
-    "log_levels",
     "pin_cpus",
     "start_engines",
     "to_body",

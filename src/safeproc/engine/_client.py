@@ -28,6 +28,7 @@ class Client:
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.plan = driver, driver.plan
+        self.ranks_lack_main = driver.runtime.needs_recipe
         self.batched: frozenset[str] = frozenset()  # the names of those methods
         self.restoring: dict[int, int] = {}  # by thread, the generation that it runs on_restart for
         self._supervisor, self._pid = driver.supervisor, os.getpid()

@@ -75,17 +75,17 @@ class EngineHandle:
         return dataclasses.replace(self, **changes)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._new_call(CALL, method), (dump((args, kwargs)),))
+        return self._call(self._new_call(CALL, method), (self._dump((args, kwargs)),))
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Send the call, or wait for room for it. The arguments may change once this returns."""
-        return self._submit(self._new_call(CALL, method), dump((args, kwargs)))
+        return self._submit(self._new_call(CALL, method), self._dump((args, kwargs)))
 
     async def acall(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         call, client = self._new_call(CALL, method), self._client
         receiver = TaskReceiver(call, self._single, client.driver.results)
         try:
-            client.send(call, receiver, (dump((args, kwargs)),))
+            client.send(call, receiver, (self._dump((args, kwargs)),))
             return await receiver.get()
         finally:
             client.leave(call, receiver)
@@ -95,7 +95,7 @@ class EngineHandle:
         call, read = self._new_call(OPEN, method), 0
         receiver = ThreadReceiver(call, self._single)
         try:
-            self._client.send(call, receiver, (dump((args, kwargs)),))
+            self._client.send(call, receiver, (self._dump((args, kwargs)),))
             while (item := receiver.get()) is not END:
                 yield item
                 self._note_read(call, read := read + 1)
@@ -106,7 +106,7 @@ class EngineHandle:
         call, read = self._new_call(OPEN, method), 0
         receiver = TaskReceiver(call, self._single, self._client.driver.results)
         try:
-            self._client.send(call, receiver, (dump((args, kwargs)),))
+            self._client.send(call, receiver, (self._dump((args, kwargs)),))
             while (item := await receiver.get()) is not END:
                 yield item
                 self._note_read(call, read := read + 1)
@@ -143,12 +143,15 @@ class EngineHandle:
         self._client.check_open()
         return self._client.driver.ranks.stacks(self._ranks)
 
+    def _dump(self, arguments: Any) -> Any:
+        return dump(arguments, None, False, self._client.ranks_lack_main)
+
     def _only(self, rank: int) -> EngineHandle:
         return EngineHandle(self._client, (rank,), True, self._timeout, ALL_RANKS, self._restoring)
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         """Run one of safeproc's own functions in the ranks, in turn with the calls."""
-        return self._submit(self._new_call(RUN, function.__name__), dump((function, args)))
+        return self._submit(self._new_call(RUN, function.__name__), self._dump((function, args)))
 
     def _replying_rank(self, reply: SupportsIndex) -> int:
         if isinstance(reply, bool) or not hasattr(reply, "__index__"):
@@ -220,7 +223,7 @@ class EngineGroup(EngineHandle):
         each = list(arguments)
         if len(each) != len(self):
             raise ValueError(f"{len(each)} arguments do not fit a world_size of {len(self)}")
-        return self._call(self._new_call(CALL, method), [dump(((one,), {})) for one in each])
+        return self._call(self._new_call(CALL, method), [self._dump(((one,), {})) for one in each])
 
     def health(self, *, stall_after: float = 30.0) -> list[Health]:  # type: ignore[override]
         """Each rank's `Health`."""

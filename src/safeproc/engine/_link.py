@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import contextlib
 import math
 import os
@@ -19,6 +20,7 @@ from ..errors import BroadcastError
 from ..shm import Arena, ArenaReader, Segment
 from ._bodies import decode, to_body
 from ._connection import Reader, Writer, to_buffers
+from ._debugger import NO_TERMINAL
 from ._protocol import ALL_RANKS, FAILURE, SECONDARY, TAKEN, VALUE, Body, Command, Reply
 
 _INT_LIMIT = 1 << 63
@@ -99,7 +101,9 @@ class Link:
             raise error
         original: Body = b""
         with contextlib.suppress(Exception):
-            original = to_body(dump(error), self._outgoing)
+            original = to_body(_dump_error(error), self._outgoing)
+        if isinstance(error, bdb.BdbQuit):
+            note += NO_TERMINAL
         trace = "".join(traceback.format_exception(error)).rstrip()
         summary = _summary(traceback.format_exception_only(error))
         text = f"{summary}\n\nIn {self._name}:\n{note}{trace}"
@@ -108,6 +112,27 @@ class Link:
 
     def _is_readable(self, block: bool, timeout: float = 0) -> bool:
         return bool(self._readable.poll(timeout * 1000))
+
+
+def _dump_error(error: BaseException) -> Any:
+    """An argument or attribute that cannot be pickled, such as a lock, goes as its repr."""
+
+    def sendable(value: Any) -> Any:
+        try:
+            dump(value)
+        except Exception:
+            return repr(value)
+        return value
+
+    with contextlib.suppress(Exception):
+        return dump(error)
+    usual = error.args, error.__dict__
+    try:
+        error.args = tuple(map(sendable, error.args))
+        error.__dict__ = {name: sendable(value) for name, value in vars(error).items()}
+        return dump(error)
+    finally:
+        error.args, error.__dict__ = usual
 
 
 def _summary(lines: Sequence[str]) -> str:

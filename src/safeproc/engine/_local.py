@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import worker
-from .._private_cpython import resource_tracker_fd
+from .._multiprocessing import Inheritance
 from ..process import (
     Child,
     StackFile,
@@ -22,6 +22,7 @@ from ..process import (
     describe_exit,
     is_stopped,
     memory_file,
+    never_started,
     read_at_start,
     start,
     template_for,
@@ -29,7 +30,7 @@ from ..process import (
 from ..shm import Arena, ArenaReader, Lease, Segment, empty_pool
 from . import _rank
 from ._bodies import to_body
-from ._output import STREAMS, Relay, log_levels
+from ._output import STREAMS, Relay
 from ._plan import Plan, Recipe
 from ._protocol import Body
 from ._runtime import Death, Watcher
@@ -56,6 +57,7 @@ class LocalRuntime:
         first = plan.env[0]
         common = {k: v for k, v in first.items() if all(e.get(k, 0) == v for e in plan.env)}
         self._template = template_for(plan.preload, common)
+        self._inheritance = Inheritance()
         self._arena: Arena | None = Arena(memory_file("requests"))
         self._reader: ArenaReader | None = ArenaReader(os.dup(self._arena.fd))
 
@@ -66,12 +68,15 @@ class LocalRuntime:
         assert self._arena is not None
 
         def start_rank(rank: int, fds: Sequence[int]) -> Child:
-            main = _rank.Rank(rank, plan, log_levels(), recipe)
+            inherited, parcel = self._inheritance.dump()  # also for a fork, whose restart needs it
+            main, fds = _rank.Rank(rank, plan, recipe, inherited), [*fds, *parcel.fds]
             env, template = plan.env[rank], self._template
-            fds = [*fds, *filter(None, [resource_tracker_fd()])]
             return start(method, main, fds, module=_rank.__name__, env=env, template=template)
 
         return LocalRanks(plan, start_rank, self._arena.fd)
+
+    def reduce_for_start(self, obj: Any) -> Any:
+        return self._inheritance.reduce(obj)
 
     def store(self, frames: Sequence[Any]) -> tuple[Body, object]:
         reader, body = self._reader, to_body(frames, self._arena)
@@ -81,6 +86,7 @@ class LocalRuntime:
         if self._arena is not None:
             self._arena.close()
         self._arena = self._reader = None
+        self._inheritance = Inheritance()
         self._template = template_for((), {})
         empty_pool()
 
@@ -105,13 +111,13 @@ def _start_method(plan: Plan, method: str) -> str:
 class LocalRanks:
     def __init__(self, plan: Plan, start_rank: Start, arena: int) -> None:
         self._children: list[Child] = []
-        self._stack_files: list[StackFile] = []
+        self._stack_files: list[tuple[StackFile, int]] = []  # each with its pipe of requests
         self._connections: list[tuple[int, int, ArenaReader]] = []
         self._stopping = threading.RLock()  # any thread may ask for stacks meanwhile
         self._resources = contextlib.ExitStack()
         try:
             with contextlib.ExitStack() as until_started:
-                store = _closed_by(until_started, memory_file("store"))
+                store = _closed_by(until_started, _rank.new_store())
                 outputs = [
                     self._start_one(rank, start_rank, arena, store, until_started)
                     for rank in range(plan.world_size)
@@ -137,11 +143,13 @@ class LocalRanks:
                 return [*map(_closed_by, (reader, writer), os.pipe())]
 
             replies_arena = ArenaReader(memory_file("replies"))
-            self._stack_files.append(stack_file := StackFile())
-            self._resources.callback(stack_file.close)
+            stacks = _closed_by(self._resources, memory_file("stacks"))
+            requests = pipe(self._resources, self._resources)  # with a reader, a write never fails
+            self._stack_files.append((StackFile(stacks), requests[1]))
+            os.set_blocking(requests[1], False)
             commands, replies = pipe(theirs, self._resources), pipe(self._resources, theirs)
             readers, writers = zip(*(pipe(outputs, theirs) for _ in STREAMS), strict=True)
-            shared = arena, replies_arena.fd, store, stack_file.fd
+            shared = arena, replies_arena.fd, store, stacks, requests[0]
             fds = _rank.Descriptors(commands[0], replies[1], *shared, *writers)
             self._children.append(start_rank(rank, fds))
         self._connections.append((replies[0], commands[1], replies_arena))
@@ -162,10 +170,10 @@ class LocalRanks:
         if child.exitcode is None:
             account = "has closed its connection, as it does by exec"
         elif child.pid is None:
-            account = "never started: the interpreter that was to start it has ended"
+            account = f"never started: {never_started()}"
         else:
             account = describe_exit(child.exitcode)
-        crash = self._stack_files[rank].crash_report()
+        crash = self._stack_files[rank][0].crash_report()
         return Death(rank, child.pid, child.exitcode, f"{account}\n{crash}".rstrip())
 
     def stacks(self, ranks: Sequence[int]) -> list[str]:
@@ -173,8 +181,9 @@ class LocalRanks:
             children, files = self._children, self._stack_files
             if not files:
                 return ["(no stack: the process is gone)"] * len(ranks)
-            asked = [files[rank].ask(children[rank].pid, children[rank].signal) for rank in ranks]
-            return [collect() for collect in asked]
+            pids = {rank: children[rank].pid for rank in ranks}
+            asked = {r: files[r][0].ask(pid, files[r][1]) for r, pid in pids.items() if pid}
+            return [asked[r]() if r in asked else f"(no process: {never_started()})" for r in ranks]
 
     def is_stopped(self, rank: int) -> bool:
         pid = self._children[rank].pid

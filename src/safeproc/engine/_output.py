@@ -14,20 +14,13 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from ..process import loggers
+
 STREAMS = ("stdout", "stderr", "log")
 
 _PARTIAL_LINE_SECONDS = 0.2
 _LONGEST_LINE = 1 << 16
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-
-
-def log_levels() -> dict[str, int]:
-    return {logger.name: logger.level for logger in _loggers() if logger.level}
-
-
-def _loggers() -> list[logging.Logger]:
-    named = list(logging.root.manager.loggerDict.values())
-    return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
 
 
 class _Forwarder(logging.Handler):
@@ -46,18 +39,16 @@ class _Forwarder(logging.Handler):
             self.handleError(record)
 
 
-def redirect_output(pipes: Sequence[int], levels: dict[str, int]) -> None:
+def redirect_output(pipes: Sequence[int]) -> None:
     """In the rank: send all output into `pipes`, one for each of STREAMS."""
     for standard, fd in enumerate((os.open(os.devnull, os.O_RDONLY), *pipes[:2])):
         os.dup2(fd, standard)
         os.close(fd)
     options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "closefd": False}
     sys.stdout, sys.stderr = (open(fd, "w", 1, **options) for fd in (1, 2))  # noqa: SIM115
-    for logger in _loggers():
+    for logger in loggers():
         if logger.propagate:  # the owner's copies of these handlers will get the record
             logger.handlers = []
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
     logging.root.addHandler(_Forwarder(pipes[2]))
 
 

@@ -5,16 +5,31 @@ from __future__ import annotations
 import dataclasses
 import os
 import signal
-from typing import NamedTuple
+import socket
+import stat
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from .. import worker
-from .._private_cpython import forget_multiprocessing_parent, join_threads, use_resource_tracker
-from ..broadcast import _exchange_places as exchange_places, _gloo_at as gloo_at
-from ..process import set_title, update_environment, write_stacks_to
+from .._multiprocessing import inherit
+from .._private_cpython import forget_multiprocessing_parent, join_threads
+from ..broadcast import (
+    _exchange_places as exchange_places,
+    _gloo_at as gloo_at,
+    _new_listener as new_listener,
+    _open_store as open_store,
+)
+from ..process import (
+    leave_a_jobs_sigterm_to_the_owner,
+    memory_file,
+    set_title,
+    update_environment,
+    write_stacks_to,
+)
 from ..shm import Arena, ArenaReader
+from ._debugger import lend_terminal_to_breakpoints
 from ._link import Link
 from ._modes import Modes
 from ._output import redirect_output
@@ -32,6 +47,7 @@ class Descriptors(NamedTuple):
     own_arena: int
     store: int
     stacks: int
+    stack_requests: int
     stdout: int
     stderr: int
     log: int
@@ -41,19 +57,17 @@ class Descriptors(NamedTuple):
 class Rank:
     rank: int
     plan: Plan
-    log_levels: dict[str, int]
     recipe: Recipe | None
+    inherited: bytes  # its descriptors follow the rank's own
 
     def __call__(self, passed: list[int]) -> None:
         count = len(Descriptors.__annotations__)
         fds, plan = Descriptors(*passed[:count]), self.plan
-        # The owner's resource tracker follows, if it runs. One of the rank's own would unlink the
-        # shared memory that the rank attaches to, and could be killed along with the rank.
-        for tracker in passed[count:]:
-            use_resource_tracker(tracker)
-        _shed_inheritance()
-        write_stacks_to(fds.stacks)
-        redirect_output(fds[-3:], self.log_levels)
+        inherit(self.inherited, passed[count:])
+        _shed_handlers()
+        write_stacks_to(fds.stacks, fds.stack_requests)
+        lend_terminal_to_breakpoints(plan.label(self.rank))
+        redirect_output(fds[-3:])
         set_title(f"safeproc-rank{self.rank} {plan.name}")
         worker._forget_launcher()
         update_environment(plan.env[self.rank])
@@ -79,7 +93,7 @@ class Rank:
         update_environment(plan.env[rank])  # the user's values come before torchrun's
         if size == 1 and not plan.process_group:
             return Peers(rank, size, size)
-        store = dist.FileStore(f"/proc/self/fd/{store_fd}", -1)  # type: ignore[attr-defined]
+        store = _open_store(store_fd, rank, plan.start_timeout)
         if plan.process_group:
             # NCCL refuses two ranks on one GPU, and all ranks need the same backend.
             if plan.hides_devices:
@@ -91,10 +105,24 @@ class Rank:
         return Peers(rank, size, size, store if size > 1 else None, _LOOPBACK)
 
 
-def _shed_inheritance() -> None:
+def new_store() -> int:
+    """An unnamed file, which can be opened only through /proc, or else a port on loopback."""
+    if os.path.exists("/proc/self/fd"):
+        return memory_file("store")
+    return new_listener(_LOOPBACK).detach()
+
+
+def _open_store(fd: int, rank: int, seconds: float) -> Any:
+    if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+        return dist.FileStore(f"/proc/self/fd/{fd}", -1)  # type: ignore[attr-defined]
+    with socket.socket(fileno=fd) as listener:
+        return open_store(_LOOPBACK, listener.getsockname()[1], seconds, None if rank else listener)
+
+
+def _shed_handlers() -> None:
     os.setsid()  # the terminal's Ctrl-C is for the owner, who closes the engines
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    leave_a_jobs_sigterm_to_the_owner()
     forget_multiprocessing_parent()

@@ -56,6 +56,9 @@ class Runtime(Protocol):
     def start(self) -> Ranks:
         """Begin a generation, without waiting for it."""
 
+    def reduce_for_start(self, obj: Any) -> Any:
+        """A pickle reducer for the parts of the recipe that each rank is given as it starts."""
+
     def store(self, frames: Sequence[Any]) -> tuple[Body, object]:
         """Copy a call's arguments. The body is valid while the second value is alive."""
 

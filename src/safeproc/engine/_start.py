@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..codec import _dump as dump
+from ..codec import _dump_for_start as dump_for_start
 from ._call import Call
 from ._client import Client
 from ._driver import Driver
@@ -54,7 +54,7 @@ def start_engines(
 
 def _store(recipe: Recipe, plan: Plan, runtime: Runtime) -> tuple[Body, object]:
     try:
-        frames = dump(tuple(recipe), main_by_value=True)
+        frames = dump_for_start(tuple(recipe), runtime.reduce_for_start)
     except Exception as error:
         raise TypeError(
             f"{plan.name}, its arguments and its initializer must be picklable, except for a fork "

@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 
 from .._private_cpython import CachedFunction
+from ._portable import reduce_portably
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
@@ -44,4 +45,6 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_subclass and id(sys.modules.get(obj.__name__)) == id(obj):
             # cloudpickle knows no subclass of modules, such as that of torch.backends.
             return importlib.import_module, (obj.__name__,)
+        if (reduced := reduce_portably(obj)) is not NotImplemented:
+            return reduced
         return super().reducer_override(obj)

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from .._private_cpython import run_exit_hooks
+from ._descendants import end_descendants
+from ._proc import birth_time
 from ._system import reserve_standard_streams
 
 _KILL_WAIT_SECONDS = 10.0
@@ -29,7 +31,9 @@ class Child:
         self._reports: list[int] = []
         self._lock = threading.Lock()
         self._owner = os.getpid()
-        self.finished = False  # the child and all its descendants are gone
+        self._birth: int | None = None
+        self._keeper_lost = False
+        self.finished = False  # the keeper has ended
 
     @property
     def pid(self) -> int | None:
@@ -55,8 +59,11 @@ class Child:
                     return
                 if report:
                     self._reports.append(int(report))
+                if report and len(self._reports) == 1:
+                    self._birth = birth_time(self._reports[0])
                 if not report or len(self._reports) == 3:
                     self.finished = True
+                    self._keeper_lost = 0 < len(self._reports) < 3
                     if self._keeper is not None:
                         with contextlib.suppress(ChildProcessError):  # the host reaps all
                             os.waitpid(self._keeper, 0)
@@ -73,7 +80,15 @@ class Child:
             events.register(self, select.POLLIN)
             events.poll(min(left, 0.5) * 1000)  # another thread may take the report
             self.poll()
+        self._stand_in_for_keeper()
         return True
+
+    def _stand_in_for_keeper(self) -> None:
+        is_lost, self._keeper_lost = self._keeper_lost, False
+        if is_lost and os.getpid() == self._owner:
+            pid = self._reports[0]
+            if birth_time(pid) in (None, self._birth):  # or the pid is another's by now
+                end_descendants(pid, is_keeper=False, adopted=False)
 
     def signal(self, number: int) -> None:
         """The keeper sends it, so it cannot hit a process that has taken over the pid."""
@@ -87,6 +102,7 @@ class Child:
             # A template that is still importing will find the socket closed, and start nothing.
             if self._keeper is not None or self.wait(0.1, until=lambda: self.pid):
                 self.wait(_KILL_WAIT_SECONDS)
+        self._stand_in_for_keeper()
         self.finished = True
         self._control.close()
 

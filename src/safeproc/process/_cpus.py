@@ -7,6 +7,8 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from . import _proc
+
 
 def cpu_share(index: int, count: int) -> list[int]:
     """One of `count` equal parts of this process's CPUs, which keep cores and sockets together."""
@@ -31,6 +33,6 @@ def pin_to(cpus: Collection[int]) -> None:
     # The kernel drops, in silence, the CPUs that this process may not have.
     if missing := sorted(set(cpus) - os.sched_getaffinity(0)):
         raise ValueError(f"this process cannot run on CPUs {missing}; it began with {before}")
-    for thread in os.listdir("/proc/self/task"):
+    for entry in _proc.listing("self/task"):
         with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), cpus)
+            os.sched_setaffinity([entry, *_proc.pids_of(f"self/task/{entry}")][-1], cpus)

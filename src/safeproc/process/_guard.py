@@ -55,6 +55,7 @@ def is_pinned() -> bool:
 
 
 def _open(guard: object) -> None:
+    _openmp.import_threadpoolctl()  # now, since at a fork there may be no descriptor to spare
     # Hooks cannot be taken away again, so they are added once and do nothing without a guard.
     if hasattr(os, "fork") and _hooks.setdefault("added by", claim := object()) is claim:
         os.register_at_fork(before=_before, after_in_parent=_restore, after_in_child=_in_child)

@@ -10,12 +10,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 from .._private_torch import is_in_bad_fork
-from . import _openmp
-from ._system import TRIMMER_THREAD
+from . import _openmp, _proc
+from ._system import STACKS_THREAD, TRIMMER_THREAD
 
 _TEMPLATE = "start the child with the 'template' start method"
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -70,8 +69,8 @@ def _gpu_driver_started() -> bool:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         count = ctypes.c_int()
         return bool(driver.cuDeviceGetCount(ctypes.byref(count)) != _CUDA_ERROR_NOT_INITIALIZED)
-    rocm = "/dev/kfd"
-    return os.path.exists(rocm) and rocm in map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    rocm, opened = "/dev/kfd", (_proc.link(f"self/fd/{fd}") for fd in _proc.listing("self/fd"))
+    return os.path.exists(rocm) and rocm in opened
 
 
 def _library_hazards() -> Iterator[Hazard]:
@@ -106,22 +105,28 @@ def _thread_names() -> dict[int, str]:
     deadline = time.monotonic() + _NAMING_SECONDS
     while True:
         names, unsettled = {}, False
-        for task in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(OSError):  # it has just ended
-                head, _, tail = (task / "stat").read_text(errors="replace").rpartition(")")
-                names[int(task.name)], fields = head.partition("(")[2], tail.split()
+        is_ours = _proc.is_ours()
+        for entry in _proc.listing("self/task"):
+            task = f"self/task/{entry}"
+            head, _, tail = _proc.read(f"{task}/stat").decode(errors="replace").rpartition(")")
+            if fields := tail.split():  # or it has just ended
+                thread = entry if is_ours else [entry, *_proc.pids_of(task)][-1]
+                names[thread] = head.partition("(")[2]
                 has_no_cpu_time = fields[0] in "RD" and fields[11:13] == ["0", "0"]
-                unsettled |= has_no_cpu_time and int(task.name) != threading.get_native_id()
+                unsettled |= has_no_cpu_time and thread != threading.get_native_id()
         if not unsettled or time.monotonic() > deadline:
             return names
         time.sleep(0.001)
 
 
 def _thread_hazards() -> Iterator[Hazard]:
-    python_threads = {thread.native_id: thread.name for thread in threading.enumerate()}
-    names = _thread_names()
-    others = [name for tid, name in python_threads.items() if tid != threading.get_native_id()]
-    others = [name for name in others if name != TRIMMER_THREAD]
+    # After a plain fork, Python still has the parent's native id for this thread.
+    me = threading.get_ident()
+    python_threads = {t.native_id: t.name for t in threading.enumerate() if t.ident != me}
+    others = [n for n in python_threads.values() if n not in (TRIMMER_THREAD, STACKS_THREAD)]
+    python_threads[threading.get_native_id()] = ""
+    if not (names := _thread_names()):
+        others.append("any native thread, since /proc does not show them")
     native = [name for tid, name in names.items() if tid not in python_threads]
 
     for prefixes, hazard in _THREAD_HAZARDS.items():
@@ -130,7 +135,7 @@ def _thread_hazards() -> Iterator[Hazard]:
             yield hazard
 
     # Maths libraries leave their threads with the process's name, so those can only be counted.
-    own_name = names[os.getpid()]
+    own_name = names.get(os.getpid(), "")
     others += [n for n in native if n != own_name and not n.startswith(_FORK_SAFE_THREADS)]
     pools = _openmp.loaded_pools()
     runtimes = [pool for pool in pools if pool.user_api == "openmp"]

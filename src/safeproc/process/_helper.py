@@ -18,22 +18,26 @@ import tempfile
 import time
 import types
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from .._private_cpython import interpreter_flags
+from .._private_cpython import interpreter_flags, use_resource_tracker
+from ..errors import SafeprocError
 from ._child import control_pair, run_and_exit
+from ._descendants import mark_descendants
+from ._descriptors import receive_descriptors
 from ._environment import Changes, Lookups
 from ._guard import fork_guard
 from ._hazards import fork_hazards
 from ._keeper import fork_kept
 from ._lifeline import die_with_writer
+from ._proc import close_descriptors
 from ._seeding import seed_globals
-from ._settings import Settings
+from ._settings import SystemSettings, apply_python_settings
+from ._sigterm import set_keeper_terminated
 from ._system import set_title
 
 Main = Callable[[list[int]], "int | None"]
 
-MAX_DESCRIPTORS = 253  # the kernel's limit for one message
 REQUESTS, LIFELINE = 3, 4  # the helper's descriptors
 
 _BOOT = (
@@ -54,30 +58,55 @@ class Request:
     path: list[str]
     argv: list[str]
     entropy: bytes
-    settings: Settings
+    has_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
+    system_settings: SystemSettings
+    python_settings: dict[str, Any]
 
 
 def command_line(role: str) -> list[str]:
-    return [sys.executable, *interpreter_flags(), "-c", _BOOT, role, *map(str, sys.path)]
+    return [python_executable(), *interpreter_flags(), "-c", _BOOT, role, *map(str, sys.path)]
+
+
+def python_executable() -> str:
+    """Where a program embeds Python, `sys.executable` is that program, or empty."""
+    given = sys.executable or ""
+    if os.path.basename(given).startswith("python") and os.access(given, os.X_OK):
+        return given
+    installed = os.path.join(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
+    if os.access(installed, os.X_OK):
+        return installed
+    if not os.access(given, os.X_OK) or getattr(sys, "frozen", False):
+        raise SafeprocError(
+            f"sys.executable ({given!r}) is no Python, and there is none at {installed}; "
+            "set it to one, or use the 'fork' start method"
+        )
+    return given
+
+
+def never_started() -> str:
+    return (
+        "the process that was to start it has ended or is stuck; check the limits on processes "
+        f"and open files, and that sys.executable ({sys.executable}) is a Python with safeproc"
+    )
 
 
 def serve(role: str) -> NoReturn:
     """It starts with all signals blocked, and keeps them so."""
-    os.closerange(LIFELINE + 1, os.sysconf("SC_OPEN_MAX"))
+    close_descriptors(keep=range(LIFELINE + 1))
     requests, imports = socket.socket(fileno=REQUESTS), _Imports()
     if role == "template":
         die_with_writer(LIFELINE)
         set_title("safeproc-template")
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
     while True:
-        message, fds, _, _ = socket.recv_fds(requests, 16, MAX_DESCRIPTORS)
+        message, fds, _, _ = socket.recv_fds(requests, 16, 2)
         if not message:
             os._exit(0)
         request: Request = pickle.loads(os.pread(fds[0], os.fstat(fds[0]).st_size, 0))
         if role == "template":
             imports.load(request)
         abandoned = select.poll()
-        abandoned.register(fds[1], select.POLLIN)
+        abandoned.register(fds[1], select.POLLHUP)
         if role == "spawn" or (not abandoned.poll(0) and imports.fork() == 0):
             requests.close()
             if role == "template" and (objection := imports.objection(request)):
@@ -87,7 +116,7 @@ def serve(role: str) -> NoReturn:
             request.environ |= imports.variables_set(request)
             os.close(LIFELINE)
             os.close(fds[0])
-            run_and_exit(functools.partial(_become_child, request, *fds[1:]))
+            run_and_exit(functools.partial(_become_child, request, fds[1]))
         for fd in fds:
             os.close(fd)
 
@@ -149,22 +178,29 @@ def _spawn_instead(request: Request, fds: list[int]) -> NoReturn:
     ours.close()
     os.dup2(os.dup(theirs.detach()), REQUESTS)
     os.set_inheritable(REQUESTS, True)
-    os.execve(sys.executable, command_line("spawn"), request.environ)
+    command = command_line("spawn")
+    os.execve(command[0], command, request.environ)
 
 
-def _become_child(request: Request, control: int, directory: int, *passed: int) -> int | None:
-    fork_kept(control, request.owner, request.owner_birth)
-    fds = list(passed)
-    for fd in fds:
-        os.set_inheritable(fd, False)
+def _become_child(request: Request, control: int) -> int | None:
+    request.system_settings.apply()  # first, as the descriptors may need its limit
+    link = socket.socket(fileno=control)
+    try:
+        directory, *fds = receive_descriptors(link)
+    except EOFError:  # the owner has given up
+        return 1
+    set_keeper_terminated(fork_kept(link.detach(), request.owner, request.owner_birth))
     for standard in range(3):
         os.dup2(fds[0], standard)
         os.close(fds.pop(0))
-    request.settings.apply()
+    if request.has_tracker:
+        # One of the child's own would unlink the shared memory that the child attaches to.
+        use_resource_tracker(fds.pop())
     os.fchdir(directory)
     os.close(directory)
     os.environ.clear()
     os.environ.update(request.environ)
+    mark_descendants()  # again, since the line before may have brought the owner's own mark
     time.tzset()
     tempfile.tempdir = None
     sys.path[:], sys.argv[:] = request.path, request.argv
@@ -173,6 +209,7 @@ def _become_child(request: Request, control: int, directory: int, *passed: int) 
     set_title("safeproc-child")
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     importlib.import_module(request.module)
+    apply_python_settings(request.python_settings)
     seed_globals(request.entropy)
     main: Main = pickle.loads(request.main)
     return main(fds)

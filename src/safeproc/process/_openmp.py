@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any
 
@@ -9,14 +10,30 @@ _OMP_PAUSE_SOFT = 1
 _SET_BY_IMPORT = "KMP_DUPLICATE_LIB_OK"  # by threadpoolctl, but the environment is the host's
 
 
-def loaded_pools() -> list[Any]:
-    """threadpoolctl's controllers for the OpenMP and BLAS libraries. Loads and starts nothing."""
+def import_threadpoolctl() -> Any:
     was_set = _SET_BY_IMPORT in os.environ
     import threadpoolctl
 
     if not was_set:
         os.environ.pop(_SET_BY_IMPORT, None)
-    return list(threadpoolctl.ThreadpoolController().lib_controllers)
+    return threadpoolctl
+
+
+def loaded_pools() -> list[Any]:
+    """threadpoolctl's controllers for the OpenMP and BLAS libraries. Loads and starts nothing."""
+    threadpoolctl = import_threadpoolctl()
+    try:
+        return list(threadpoolctl.ThreadpoolController().lib_controllers)
+    except OSError:  # it reads /proc, which takes a descriptor
+        return _torchs_runtime(threadpoolctl)
+
+
+def _torchs_runtime(threadpoolctl: Any) -> list[Any]:
+    """A loaded library opens by its name alone, and has the symbols of those that it links to."""
+    with contextlib.suppress(OSError):
+        runtime = threadpoolctl.OpenMPController(filepath="libtorch_cpu.so", prefix="libgomp")
+        return [runtime] if hasattr(runtime.dynlib, "GOMP_parallel") else []
+    return []
 
 
 def openmp_runtimes() -> list[Any]:

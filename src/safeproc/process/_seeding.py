@@ -5,6 +5,7 @@ This runs around forks, so it takes no lock and touches torch and numpy only whe
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import operator
@@ -49,7 +50,7 @@ def child_entropy() -> bytes:
     """
     global _started
     origin, _started = b"%b/%d/" % (_lineage, number := next(_children)), number + 1
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch, numpy_random = sys.modules.get("torch"), sys.modules.get("numpy.random")
     if torch:
         # Not .numpy(), which needs numpy, nor bytes(tensor), which takes milliseconds.
         main = bytes(torch.default_generator.get_state().tolist())
@@ -57,8 +58,8 @@ def child_entropy() -> bytes:
         main = repr(random.getstate()).encode()
     for_numpy = main
     # numpy.random.seed(n) drops the SeedSequence that holds the start-up noise.
-    if numpy and numpy.random.get_bit_generator().seed_seq is None:
-        _, words, position, *_ = numpy.random.get_state()
+    if numpy_random and numpy_random.get_bit_generator().seed_seq is None:
+        _, words, position, *_ = numpy_random.get_state()
         for_numpy = b"%b%d" % (words.tobytes(), position)
     return b"".join(hashlib.sha256(origin + state).digest() for state in (main, for_numpy))
 
@@ -79,7 +80,8 @@ def seed_globals(entropy: bytes) -> None:
     main, for_numpy = entropy[:32], entropy[-32:]
     random.seed(_expand(main, b"random", 32))
     if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(struct.unpack("<8I", _expand(for_numpy, b"numpy", 32)))
+        with contextlib.suppress(OSError):  # its import takes a descriptor, and seeds it from noise
+            numpy.random.seed(struct.unpack("<8I", _expand(for_numpy, b"numpy", 32)))
     if torch := sys.modules.get("torch"):
         seed_generator(torch.default_generator, main)
         seed_accelerators(torch.default_generator.initial_seed())

@@ -1,36 +1,106 @@
-"""What a fork inherits from its owner, and the child of an older template has to be told."""
+"""What a fork inherits from its owner, and any other child has to be told."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
+import multiprocessing
 import os
-import pathlib
 import re
-from typing import NamedTuple
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._private_cpython import multiprocessing_logging, set_multiprocessing_logging
+from . import _proc
 
 
-class Settings(NamedTuple):
-    umask: int | None  # None where the kernel does not show it
+class SystemSettings(NamedTuple):
+    umask: int
     limits: dict[int, tuple[int, int]]
     niceness: int
 
     @classmethod
-    def current(cls) -> Settings:
+    def current(cls) -> SystemSettings:
         import resource
 
         # os.umask can read the mask only by changing it, which other threads would see.
-        shown = re.search(rb"Umask:\s*(\d+)", pathlib.Path("/proc/self/status").read_bytes())
+        if shown := re.search(rb"Umask:\s*(\d+)", _proc.read("self/status")):
+            umask = int(shown[1], 8)
+        else:
+            os.umask(umask := os.umask(0o077))
         kinds = {value for name, value in vars(resource).items() if name.startswith("RLIMIT_")}
-        limits = {kind: resource.getrlimit(kind) for kind in kinds}
-        return cls(int(shown[1], 8) if shown else None, limits, os.nice(0))
+        return cls(umask, {kind: resource.getrlimit(kind) for kind in kinds}, os.nice(0))
 
     def apply(self) -> None:
         import resource
 
-        if self.umask is not None:
-            os.umask(self.umask)
+        os.umask(self.umask)
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, 0, self.niceness)
         for kind, limit in self.limits.items():
             with contextlib.suppress(OSError, ValueError):  # only root may raise a hard limit
                 resource.setrlimit(kind, limit)
+
+
+def log_levels() -> dict[str, int]:
+    return {logger.name: logger.level for logger in loggers() if logger.level}
+
+
+def loggers() -> list[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
+
+
+def set_log_levels(levels: dict[str, int]) -> None:
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+
+
+def python_settings() -> dict[str, Any]:
+    """Those of the interpreter, and of torch if it is loaded. Reading them starts nothing."""
+    values = {}
+    for name, (read, _) in _accessors().items():
+        with contextlib.suppress(RuntimeError):  # torch refuses where its two ways were mixed
+            values[name] = read()
+    return values
+
+
+def apply_python_settings(values: dict[str, Any]) -> None:
+    ours = python_settings()
+    for name, (_, write) in _accessors().items():
+        if name in values and values[name] != ours.get(name):
+            write(values[name])
+
+
+def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
+    me = multiprocessing.current_process()
+    accessors: dict[str, Any] = {
+        "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
+        "socket timeout": (socket.getdefaulttimeout, socket.setdefaulttimeout),
+        "start method": (
+            functools.partial(multiprocessing.get_start_method, allow_none=True),
+            functools.partial(multiprocessing.set_start_method, force=True),
+        ),
+        "multiprocessing's log": (multiprocessing_logging, set_multiprocessing_logging),
+        "authkey": (lambda: bytes(me.authkey), functools.partial(setattr, me, "authkey")),
+        "log levels": (log_levels, set_log_levels),
+    }
+    if (torch := sys.modules.get("torch")) is None:
+        return accessors
+    sharing, cudnn = torch.multiprocessing, torch.backends.cudnn
+    for name in ("enabled", "benchmark", "deterministic", "allow_tf32"):
+        accessors[f"cudnn {name}"] = [functools.partial(f, cudnn, name) for f in (getattr, setattr)]
+    return accessors | {
+        "dtype": (
+            lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+            lambda name: torch.set_default_dtype(getattr(torch, name)),
+        ),
+        "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "sharing": (sharing.get_sharing_strategy, sharing.set_sharing_strategy),
+        "threads": (torch.get_num_threads, torch.set_num_threads),
+    }

@@ -1,55 +1,78 @@
 """Stacks of a process that has crashed, is stuck, or holds the GIL.
 
-faulthandler writes them from a signal handler, which needs neither the GIL nor a working heap.
+Reading the frames of threads that run can crash a process. So a thread of the process writes them
+while it holds the GIL. Only where that thread cannot get the GIL, and so no other can either, does
+a signal handler write them without it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
+import re
 import signal
+import threading
 import time
 from collections.abc import Callable
 
-from ._keeper import is_stopped
-from ._system import memory_file
+from ._proc import cpu_seconds, is_stopped
+from ._system import STACKS_THREAD
 
-_ANSWER_SECONDS = 0.5
-
-
-def _dump_signal() -> int:
-    return signal.SIGRTMIN + 7  # leaves SIGUSR1 and SIGUSR2 to the user
+_END = "\f"
+_GIL_SECONDS, _BUSY_SECONDS, _SIGNAL_SECONDS = 0.3, 2.0, 0.5
+_POLL_SECONDS, _SETTLE_SECONDS = 0.005, 0.05
 
 
-def write_stacks_to(fd: int) -> None:
-    """In the watched process: write the stacks to `fd` on a crash, and when asked."""
+def write_stacks_to(fd: int, requests: int) -> None:
+    """In the watched process: write to `fd` on a crash, and for each write to the pipe."""
+
+    def answer() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        with contextlib.suppress(OSError):  # the user's code has closed the descriptors
+            os.write(fd, b"%d %x\n" % (threading.get_native_id(), threading.get_ident()))
+            while os.read(requests, 4096):
+                faulthandler.dump_traceback(fd)
+                os.write(fd, _END.encode())
+
     faulthandler.enable(fd)
-    faulthandler.register(_dump_signal(), fd)
+    faulthandler.register(signal.SIGURG, fd)  # which does nothing where it has no handler
+    threading.Thread(target=answer, name=STACKS_THREAD, daemon=True).start()
 
 
 class StackFile:
-    """The watcher's side. Hand `fd` to the process, for `write_stacks_to`."""
+    """The watcher's side of the file that `write_stacks_to` writes."""
 
-    def __init__(self, fd: int | None = None) -> None:
-        self.fd = memory_file("stacks") if fd is None else fd
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
 
-    def ask(self, pid: int | None, send_signal: Callable[[int], None]) -> Callable[[], str]:
+    def ask(self, pid: int, requests: int) -> Callable[[], str]:
         """Ask for the stacks. The result waits for them, so that many can be asked at once."""
-        if pid is None or not _has_dump_signal(pid, b"SigCgt:"):  # or it would kill the process
+        writer = re.match(rb"(\d+) (\w+)\n", os.pread(self._fd, 64, 0))
+        if writer is None:
             return lambda: "(no stack: the process is still starting, or is gone)"
         if is_stopped(pid):
             return lambda: "(no stack: the process is stopped, by SIGSTOP or a debugger)"
-        start, deadline = os.fstat(self.fd).st_size, time.monotonic() + _ANSWER_SECONDS
-        send_signal(_dump_signal())
+        start, asked, before = os.fstat(self._fd).st_size, time.monotonic(), cpu_seconds(pid)
+        with contextlib.suppress(BlockingIOError):  # it has enough requests already
+            os.write(requests, b".")
+
+        def may_be_taking_turns() -> bool:
+            """Threads that only wait for the GIL use a little time too."""
+            used = [now - before.get(thread, 0) for thread, now in cpu_seconds(pid).items()]
+            is_busy = sum(used) > (time.monotonic() - asked) / 4
+            return is_busy and max(used) < sum(used) * 3 / 4
 
         def collect() -> str:
-            text = previous = ""
-            while (not text or text != previous) and time.monotonic() < deadline:
-                time.sleep(0.02)
-                # The signal is blocked while its handler runs, however long that is held up.
-                writing = _has_dump_signal(pid, b"SigBlk:")
-                previous, text = "" if writing else text, self._read(start)
-            return self._read(start) or "(no stack: the process did not answer)"
+            text = self._await_end(start, asked + _GIL_SECONDS)
+            if _END not in text and (not before or may_be_taking_turns()):
+                text = self._await_end(start, asked + _BUSY_SECONDS)
+                if not text and may_be_taking_turns():
+                    return "(no stack: busy threads keep the GIL, and a look could crash them)"
+            text = text or self._without_gil(start, int(writer[1]))
+            own = rf"(?im)^.*thread 0x0*{writer[2].decode()} .*\n(  .*\n)*\n?"
+            stacks = re.sub(own, "", text.partition(_END)[0]).strip()
+            return stacks or "(no stack: the process did not answer)"
 
         return collect
 
@@ -57,18 +80,23 @@ class StackFile:
         _, heading, stacks = self._read(0).rpartition("Fatal Python error")
         return heading and heading + stacks.partition("\nExtension modules")[0].rstrip()
 
-    def close(self) -> None:
-        os.close(self.fd)
+    def _await_end(self, start: int, deadline: float) -> str:
+        while _END not in (text := self._read(start)) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return text
+
+    def _without_gil(self, start: int, thread: int) -> str:
+        try:
+            # Linux prefers the thread that is named, so no other's system call is cut short.
+            os.kill(thread, signal.SIGURG)
+        except OSError:
+            return ""
+        text, previous, deadline = "", "", time.monotonic() + _SIGNAL_SECONDS
+        while (not text or text != previous) and time.monotonic() < deadline:
+            time.sleep(_SETTLE_SECONDS)
+            previous, text = text, self._read(start)
+        return text
 
     def _read(self, start: int) -> str:
-        size = os.fstat(self.fd).st_size
-        return os.pread(self.fd, size - start, start).decode(errors="replace").strip()
-
-
-def _has_dump_signal(pid: int, mask_name: bytes) -> bool:
-    try:
-        with open(f"/proc/{pid}/status", "rb") as status:
-            mask = status.read().partition(mask_name)[2].split()[0]
-    except OSError:
-        return False
-    return bool(int(mask, 16) >> (_dump_signal() - 1) & 1)
+        size = os.fstat(self._fd).st_size
+        return os.pread(self._fd, size - start, start).decode(errors="replace")

@@ -13,7 +13,9 @@ from ._environment import Changes
 from ._guard import fork_guard
 from ._hazards import fork_hazards
 from ._helper import Main
-from ._keeper import birth_time, fork_kept
+from ._keeper import fork_kept
+from ._proc import birth_time
+from ._sigterm import set_keeper_terminated
 from ._system import require_linux
 from ._template import Template, plain_template, start_spawned
 
@@ -70,7 +72,7 @@ def _start_forked(main: Main, fds: Sequence[int]) -> Child:
         ours.close()
         guard.__exit__(None, None, None)
         signal.set_wakeup_fd(-1)  # or our signals would wake the owner's event loop
-        fork_kept(theirs.detach(), owner, owner_birth)
+        set_keeper_terminated(fork_kept(theirs.detach(), owner, owner_birth))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return main(list(fds))
 

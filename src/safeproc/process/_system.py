@@ -14,7 +14,8 @@ from pathlib import Path
 
 from ..errors import SafeprocError
 
-TRIMMER_THREAD = "safeproc-pool"  # no hazard to a fork, which uses none of its locks
+# These threads are no hazard to a fork, which uses none of their locks.
+TRIMMER_THREAD, STACKS_THREAD = "safeproc-pool", "safeproc-stacks"
 
 
 class Descriptor:
@@ -22,7 +23,12 @@ class Descriptor:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        weakref.finalize(self, os.close, fd).atexit = False
+        self._close = weakref.finalize(self, os.close, fd)
+        self._close.atexit = False
+
+    def detach(self) -> int:
+        self._close.detach()
+        return self.fd
 
 
 def require_linux(what: str) -> None:

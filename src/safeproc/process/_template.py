@@ -14,12 +14,14 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from .._private_cpython import resource_tracker_fd
+from . import _proc
 from ._child import Child, control_pair
+from ._descriptors import send_descriptors
 from ._environment import Changes, environment_with, read_at_start
-from ._helper import LIFELINE, MAX_DESCRIPTORS, REQUESTS, Main, Request, command_line
-from ._keeper import birth_time
+from ._helper import LIFELINE, REQUESTS, Main, Request, command_line
 from ._seeding import child_entropy
-from ._settings import Settings
+from ._settings import SystemSettings, python_settings
 from ._system import memory_file
 
 
@@ -30,43 +32,46 @@ class _Helper:
         import fcntl
 
         self._preloads, self.conditions = preloads, _conditions(preloads)
-        self.requests, theirs = control_pair()
-        lifeline, self._lifeline = os.pipe()
-        # Moved up first, so that placing one cannot overwrite the other.
-        passed = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in (theirs, lifeline)]
-        try:
+        command = command_line(role)
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
+            self.requests, requests = control_pair()
+            undo.callback(self.requests.close)
+            theirs.callback(requests.close)
+            lifeline, self._lifeline = os.pipe()
+            undo.callback(os.close, self._lifeline)
+            theirs.callback(os.close, lifeline)
+            actions = []
+            for fd, place in ((requests.fileno(), REQUESTS), (lifeline, LIFELINE)):
+                # Moved up first, so that placing one cannot overwrite the other.
+                theirs.callback(os.close, moved := fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10))
+                actions.append((os.POSIX_SPAWN_DUP2, moved, place))
             self.pid = os.posix_spawn(
-                sys.executable,
-                command_line(role),
+                command[0],
+                command,
                 environment_with(env),
-                file_actions=[
-                    (os.POSIX_SPAWN_DUP2, passed[0], REQUESTS),
-                    (os.POSIX_SPAWN_DUP2, passed[1], LIFELINE),
-                ],
+                file_actions=actions,
                 setsigmask=signal.valid_signals(),
             )
-        except BaseException:
-            self.disconnect()
-            raise
-        finally:
-            for fd in (*passed, lifeline, theirs.detach()):
-                os.close(fd)
+            undo.pop_all()
 
     def request(
         self, main: Main, fds: Sequence[int], module: str, preload: tuple[str, ...], env: Changes
     ) -> socket.socket:
+        tracker = [*filter(None, [resource_tracker_fd()])]
         request = Request(
             pickle.dumps(main),
             module,
             preload,
             os.getpid(),
-            birth_time(os.getpid()),
+            _proc.birth_time(os.getpid()),
             environment_with(env),
             env,
             sys.path,
             sys.argv,
             child_entropy(),
-            Settings.current(),
+            bool(tracker),
+            SystemSettings.current(),
+            python_settings(),
         )
         ours, theirs = control_pair()
         with theirs, open(memory_file("request"), "wb") as file, contextlib.ExitStack() as undo:
@@ -75,10 +80,9 @@ class _Helper:
             file.flush()
             directory = os.open(".", os.O_PATH)
             try:
-                passed = [file.fileno(), theirs.fileno(), directory, 0, 1, 2, *fds]
-                if len(passed) > MAX_DESCRIPTORS:
-                    raise ValueError(f"{len(fds)} descriptors are too many to pass to a child")
-                socket.send_fds(self.requests, [b"go"], passed)
+                send_descriptors(ours, [directory, 0, 1, 2, *fds, *tracker])
+                with contextlib.suppress(ConnectionError):  # the child's socket shows its end too
+                    socket.send_fds(self.requests, [b"go"], [file.fileno(), theirs.fileno()])
             finally:
                 os.close(directory)
             undo.pop_all()
@@ -105,7 +109,7 @@ class _Helper:
 def _conditions(preloads: bool) -> object:
     """A template that began under other ones is of no use. A user's module may read anything."""
     variables = {k: v for k, v in os.environ.items() if preloads or read_at_start(k)}
-    network = os.readlink("/proc/self/ns/net")
+    network = _proc.link("self/ns/net")
     return variables, os.sched_getaffinity(0), os.geteuid(), os.getegid(), network
 
 

@@ -7,10 +7,12 @@ import functools
 import os
 import pkgutil
 import signal
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..process import install_fork_guard, tie_forks_to_this_process
+from ._payloads import send_every_dtype
 
 _FIELD, _OURS = "worker_process_setup_hook", "safeproc.ray.setup_hook"
 _USERS_HOOK = "SAFEPROC_RAY_USER_HOOK"
@@ -30,6 +32,8 @@ def prepare_process() -> None:
     # A fork holds the worker's socket open, and Ray restarts no actor until that closes.
     tie_forks_to_this_process()
     os.register_at_fork(after_in_child=_forget_rays_handler)
+    if "ray" in sys.modules:
+        send_every_dtype()
 
 
 def _forget_rays_handler() -> None:

@@ -6,11 +6,18 @@ import copyreg
 import dataclasses
 import functools
 import pickle
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ._extra import import_ray
 from ._private_ray import dump_reference, share_class_tables
+
+_PICKLABLE_DTYPES = {
+    *("bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128"),
+    *("float16", "bfloat16", "float32", "float64"),
+    *("qint8", "quint8", "qint32", "quint4x2", "quint2x4"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +60,22 @@ def agree_with_rays_pickler() -> None:
     # Only Ray knows how to send references and actor handles.
     for kind in (ray.ObjectRef, ray.actor.ActorHandle):
         copyreg.pickle(kind, lambda obj: ray.cloudpickle.CloudPickler.dispatch[type(obj)](obj))
+
+
+def send_every_dtype() -> None:
+    """Make Ray's pickler use the codec where torch's own pickle would not load. Loads no torch."""
+    pickler = import_ray().cloudpickle.CloudPickler
+    usual = pickler.reducer_override
+
+    def reducer_override(self: Any, obj: Any) -> Any:
+        is_tensor = isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ()))
+        if is_tensor and str(obj.dtype).removeprefix("torch.") not in _PICKLABLE_DTYPES:
+            from ..codec import _reduce_to_host as reduce_to_host
+
+            return reduce_to_host(obj, bytearray)
+        return usual(self, obj)
+
+    pickler.reducer_override = reducer_override
 
 
 class InObjectStore:

@@ -15,7 +15,14 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
-from ..process import StackFile, birth_time, update_environment, write_stacks_to
+from ..process import (
+    StackFile,
+    birth_time,
+    has_ended,
+    set_log_levels,
+    update_environment,
+    write_stacks_to,
+)
 from . import _members
 from ._extra import import_ray
 from ._hook import prepare_process
@@ -35,16 +42,20 @@ class Place:
     pid: int
     birth: int | None
     stack_path: str
+    stack_requests: int  # the rank's descriptor of that pipe
     port: int  # for the owner's connection
     rendezvous_port: int  # on rank 0
 
     def is_running(self) -> bool:
-        return birth_time(self.pid) == self.birth
+        return not has_ended(self.pid, self.birth)
 
     def stacks(self) -> str:
-        with open(self.stack_path, "rb") as file:
-            pid = self.pid if self.is_running() else None
-            return StackFile(file.fileno()).ask(pid, functools.partial(os.kill, self.pid))()
+        if not self.is_running():
+            return "(no stack: the process is gone)"
+        pipe = f"/proc/{self.pid}/fd/{self.stack_requests}"
+        with open(self.stack_path, "rb") as file, open(pipe, "r+b", 0) as requests:
+            os.set_blocking(requests.fileno(), False)
+            return StackFile(file.fileno()).ask(self.pid, requests.fileno())()
 
     def crash_report(self) -> str:
         with open(self.stack_path, "rb") as file:
@@ -64,8 +75,7 @@ class EngineRank:
         prepare_process()
         agree_with_rays_pickler()
         logging.basicConfig()  # to stderr, which Ray passes on to the driver
-        for logger, level in log_levels.items():
-            logging.getLogger(logger).setLevel(level)
+        set_log_levels(log_levels)
 
     def __repr__(self) -> str:
         """Ray marks the actor's output with this."""
@@ -78,11 +88,12 @@ class EngineRank:
         # Beside Ray's own logs, since it has to outlast a crash.
         logs = os.path.join(context.get_temp_dir(), context.get_session_name(), "logs")
         path = os.path.join(logs, f"safeproc-stacks-{context.get_worker_id()}.txt")
-        write_stacks_to(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        requests, writer = os.pipe()
+        write_stacks_to(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), requests)
         self._node = _members.this_node()
         self._listener = new_listener(self._node.address)
         ports = self._listener.getsockname()[1], _members.listen(self._node) if hosting else 0
-        return Place(self._node, pid, birth_time(pid), path, *ports)
+        return Place(self._node, pid, birth_time(pid), path, writer, *ports)
 
     def serve(self, plan: Plan, rendezvous: Rendezvous, token: bytes) -> None:
         from ..engine import Link, Server

@@ -9,13 +9,15 @@ import signal
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
+from .._multiprocessing import is_in_shared_memory
 from ..codec import _dump as dump
-from ..engine import INLINE_LIMIT, Body, Death, Plan, Watcher, log_levels, to_body
-from ..process import describe_exit, is_stopped, read_at_start
+from ..engine import INLINE_LIMIT, Body, Death, Plan, Watcher, to_body
+from ..process import describe_exit, is_stopped, log_levels, read_at_start
 from . import _placement
 from ._extra import import_ray
 from ._members import LONGEST_SECONDS, Rendezvous, this_node
@@ -50,6 +52,12 @@ class RayRuntime:
         if session() != self._session:
             raise RuntimeError("Ray was shut down")
         return RayRanks(self._plan, self._needs)
+
+    def reduce_for_start(self, obj: Any) -> Any:
+        if is_in_shared_memory(obj):
+            text = "Ray's actors get copies of the shared tensors among the arguments of %s"
+            warnings.warn(text % self._plan.name, stacklevel=1)
+        return NotImplemented
 
     def store(self, frames: Sequence[Any]) -> tuple[Body, object]:
         """Large arguments go through the object store, and so cross to each node once."""

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 import torch
 
 from .. import _private_torch as private
@@ -47,15 +44,3 @@ def device_of(generator: torch.Generator) -> torch.device:
             "rng.generator(seed) makes one, and rng.default_generator(device) finds torch's"
         )
     return generator.device
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether ops on `device` are being recorded into a graph instead of run."""
-    module = _graph_module(device)
-    return module is not None and module.is_current_stream_capturing()
-
-
-@functools.cache  # device.type builds a new string each time, and this is on the sampling path
-def _graph_module(device: torch.device) -> Any:
-    module = getattr(torch, device.type, None)
-    return module if hasattr(module, "is_current_stream_capturing") else None

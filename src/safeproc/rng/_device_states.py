@@ -9,8 +9,12 @@ import torch
 
 from .. import _private_torch as private
 from ..process import accelerator_module, seed_accelerators
-from ..tensors import _accelerator_type as accelerator_type, _resolve_device as resolve_device
-from ._defaults import default_generator, is_capturing
+from ..tensors import (
+    _accelerator_type as accelerator_type,
+    _is_capturing as is_capturing,
+    _resolve_device as resolve_device,
+)
+from ._defaults import default_generator
 
 Saved = dict[str, Any]
 

@@ -10,8 +10,9 @@ from typing import SupportsIndex
 
 import torch
 
-from ..tensors import _Device as Device
-from ._defaults import default_generator, device_of, generator_device, is_capturing
+from ..tensors import _Device as Device, _is_capturing as is_capturing
+from ._defaults import default_generator, device_of, generator_device
+from ._replay import check_draw, place_of
 
 _CPU, _Generator = torch.device("cpu"), torch.Generator
 _lock = threading.Lock()
@@ -40,16 +41,17 @@ def seed_and_offset(
     if home == _CPU:
         with _lock:
             _draw(generator=generator)
-            return _drawn_value.value, 0
+            check_draw(seed := _drawn_value.value)
+            return seed, 0
     if is_capturing(home):
         raise RuntimeError(
             "a graph is being captured: it would keep these integers, and every replay would "
             "draw the same numbers. Use rng.seed_and_offset_tensors"
         )
     with _lock:
-        offset = generator.get_offset()
-        generator.set_offset(offset + (increment + 3) // 4 * 4)
-        return generator.initial_seed(), offset
+        check_draw(start := (generator.initial_seed(), generator.get_offset()))
+        generator.set_offset(start[1] + (increment + 3) // 4 * 4)
+        return start
 
 
 def seed_and_offset_tensors(
@@ -69,6 +71,8 @@ def seed_and_offset_tensors(
     seed, offset = out or (torch.empty(1, dtype=torch.int64, device=home) for _ in range(2))
     if any((t.dtype, t.numel(), t.device) != (torch.int64, 1, home) for t in (seed, offset)):
         raise ValueError(f"out must be two int64 tensors of one element on {home}")
+    if not is_capturing(home):
+        check_draw(place_of(generator.get_state()))
     return seed.random_(generator=generator), offset.zero_()
 
 

@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from ..broadcast import _channel_of as channel_of, all_gather_object
 from ..errors import SafeprocError
-from ._defaults import device_of, is_capturing
+from ..tensors import _is_capturing as is_capturing
+from ._defaults import device_of
 
 
 class OutOfSyncError(SafeprocError, AssertionError):

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 import torch
 
 from .. import _private_torch as private
-from ._defaults import default_generator, device_of, is_capturing
+from ..tensors import _is_capturing as is_capturing
+from ._defaults import default_generator, device_of
+from ._replay import check_draw, place_of
 
 
 class _Loan:
@@ -54,6 +56,8 @@ def using(generator: torch.Generator) -> Iterator[torch.Generator]:
         return
     with _lock:
         loans = _loans.setdefault(default, [])
+        is_running = bool(loans) and loans[-1].owner is generator
+        check_draw(place_of((default if is_running else generator).get_state()))
         if not loans:
             loans.append(_Loan(default.clone_state()))  # keeps the default stream meanwhile
         loans[-1].give_back(default)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ._overflow import within_range
+
 Array = np.ndarray[Any, Any]
 
 _EXACT_WIDENINGS = np.uint8, np.int8, np.float32, np.complex64
@@ -35,7 +37,7 @@ def from_array(
         "data": (array.ctypes.data, False),
     }
     alias = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array))
-    return torch.from_numpy(alias).view(twin).to(device, dtype, copy=borrowed)
+    return within_range(torch.from_numpy(alias).view(twin), dtype).to(device, dtype, copy=borrowed)
 
 
 def from_bytes(buffer: memoryview, dtype: Any, device: torch.device | None) -> torch.Tensor:

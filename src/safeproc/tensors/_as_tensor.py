@@ -13,6 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from ._arrays import Array, from_array, from_bytes, repeats
 from ._devices import Device, resolve_device
 from ._dtypes import Dtype, resolve_dtype
+from ._overflow import within_range
 
 _DLPACK_CPU = 1
 _INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -31,7 +32,8 @@ def as_tensor(data: Any, dtype: Dtype | None = None, device: Device | None = Non
         if dtype in _INTEGERS and data.dtype in _INTEGERS - {dtype} and dense and data.is_cpu:
             return from_array(data.numpy(), dtype, device)  # which refuses what does not fit
         frozen = data.is_inference() and not torch.is_inference_mode_enabled()
-        return data.to(device, dtype, copy=frozen or (dense and repeats(data.shape, data.stride())))
+        copy = frozen or (dense and repeats(data.shape, data.stride()))
+        return within_range(data, dtype).to(device, dtype, copy=copy)
     if hasattr(data, "__dlpack__") and not _numpy_can_read(data):
         return as_tensor(from_dlpack(data).clone(), dtype, device)  # its owner may be immutable
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):

@@ -72,6 +72,18 @@ def accelerator_type() -> str:
     return device.type if device else ""
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether ops on `device` are being recorded into a graph instead of run."""
+    module = _graph_module(device)
+    return module is not None and module.is_current_stream_capturing()
+
+
+@functools.cache  # device.type builds a new string each time, and this is on the sampling path
+def _graph_module(device: torch.device) -> Any:
+    module = getattr(torch, device.type, None)
+    return module if hasattr(module, "is_current_stream_capturing") else None
+
+
 def _count(module: Any) -> int:
     # Not is_available(): that starts the CUDA driver, after which a fork is useless.
     return int(module.device_count()) if hasattr(module, "device_count") else 0

@@ -10,6 +10,7 @@ import torch
 from ._containers import is_container, rebuild
 from ._devices import Device, resolve_device
 from ._dtypes import Dtype, is_quantised, resolve_dtype
+from ._overflow import within_range
 
 Tree = TypeVar("Tree")
 
@@ -48,7 +49,7 @@ def cast_floating(
 
     def cast(tensor: torch.Tensor, excluded: bool) -> torch.Tensor:
         keep = excluded or not tensor.is_floating_point() or is_quantised(tensor.dtype)
-        return tensor.to(place, None if keep else target)
+        return tensor.to(place) if keep else within_range(tensor, target).to(place, target)
 
     keys = frozenset([exclude] if isinstance(exclude, str) else exclude or ())
     result: Tree = _walk(tree, cast, keys)

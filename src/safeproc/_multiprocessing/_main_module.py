@@ -6,18 +6,17 @@ Pools and queues pickle functions and classes by name, so the child's `__main__`
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import io
 import pickle
 import sys
 import types
 import warnings
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from .._private_cpython import CachedFunction, multiprocessing_reducers
-from ._by_value import ByValuePickler
+from ..process import ByValuePickler
+from ._parcel import Parcel
 
 
 def _main_globals() -> dict[str, Any]:
@@ -30,48 +29,48 @@ class _MainGlobals:
 
 
 class _Pickler(ByValuePickler):
-    def __init__(self, file: io.BytesIO, reducers: Mapping[type, Any], named: set[int]) -> None:
+    """`named` has the definitions that went ahead, or is None while those are pickled."""
+
+    def __init__(self, file: io.BytesIO, parcel: Parcel, named: set[int] | None) -> None:
+        reducers = multiprocessing_reducers()
         self.dispatch_table = collections.ChainMap(dict(reducers), super().dispatch_table)
         super().__init__(file)
-        self._named = named
+        self._parcel, self._named = parcel, named
         # One dict for all of them: what a pool's initializer sets, its tasks must see.
         self.globals_ref[id(_main_globals())] = _MainGlobals()
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self._named:
+        if id(obj) in (self._named or ()):
             return obj.__qualname__
-        return super().reducer_override(obj)
+        reduced = self._parcel.reduce(obj, copies_devices=self._named is None)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
-def _dumps(obj: Any, reducers: Mapping[type, Any], named: set[int]) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file, reducers, named).dump(obj)
+def _dumps(obj: Any, parcel: Parcel, named: set[int] | None = None) -> bytes:
+    with parcel.collecting():
+        _Pickler(file := io.BytesIO(), parcel, named).dump(obj)
+    parcel.start_new_file()
     return file.getvalue()
 
 
-def dump_with_main(obj: Any, passed_fds: list[int]) -> tuple[bytes, bytes]:
-    """Pickle `__main__`'s definitions and `obj`. Their reducers add to `passed_fds`."""
-    reducers = multiprocessing_reducers()
-    # torch's would move a global tensor into shared memory; a fork gives the child its own.
-    copying = {kind: f for kind, f in reducers.items() if not kind.__module__.startswith("torch")}
+def dump_with_main(obj: Any) -> tuple[tuple[bytes, bytes], Parcel]:
+    """Pickle `__main__`'s definitions and `obj`."""
     definitions: dict[str, Any] = {
         name: value
         for name, value in list(_main_globals().items())
         if isinstance(value, type | types.FunctionType | CachedFunction)
         if value.__module__ == "__main__" and value.__qualname__ == name
     }
-    carried = None
-    with contextlib.suppress(Exception):
-        carried = _dumps(definitions, copying, set())
-    if carried is None:
+    try:
+        carried = _dumps(definitions, parcel := Parcel())
+    except Exception:
         for name, value in definitions.items():
             try:
-                _dumps(value, copying, set())
+                _dumps(value, Parcel())
             except Exception as error:
                 definitions[name] = functools.partial(_left_behind, name, str(error))
-        passed_fds.clear()
-        carried = _dumps(definitions, copying, set())
-    return carried, _dumps(obj, reducers, set(map(id, definitions.values())))
+        carried = _dumps(definitions, parcel := Parcel())
+    return (carried, _dumps(obj, parcel, set(map(id, definitions.values())))), parcel
 
 
 def load_with_main(carried: bytes, pickled: bytes) -> Any:

@@ -2,67 +2,52 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import signal
 from multiprocessing import context, process, util
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import _private_cpython as cpython
 from ..errors import WorkerDiedError
+from ..process import (
+    METHODS,
+    Child,
+    checked_method,
+    choose_method,
+    install_fork_guard,
+    never_started,
+    start,
+)
+from . import _queues
 from ._main_module import dump_with_main, load_with_main
-from ._start import METHODS, checked_method, choose_method, start
+from ._parcel import expect
 
-if TYPE_CHECKING:
-    from ._helper import Main
-
-_received_fds: list[int] = []
+_START_SECONDS = 600
 
 
-@dataclasses.dataclass
-class _PassedDescriptor:
-    index: int
-
-    def detach(self) -> int:
-        return _received_fds[self.index]
+def _start(owner: _Process, method: str) -> Child:
+    if method == "fork":
+        return start(method, functools.partial(_run, owner), [], module="torch")
+    pickles, parcel = dump_with_main(owner)
+    return start(method, functools.partial(_load_and_run, pickles), parcel.fds, module="torch")
 
 
 class _Popen:
     """The interface that multiprocessing expects of a start method."""
 
-    DupFd = _PassedDescriptor
-
     def __init__(self, owner: _Process) -> None:
-        self._fds: list[int] = []
-        method = choose_method(owner._method)
-        main = functools.partial(_run, owner) if method == "fork" else self._pickled(owner)
-        self._child = child = start(method, main, self._fds, module="torch")
+        self._child = child = _start(owner, choose_method(owner._method))
         self.close = util.Finalize(self, child.close)
         self.sentinel = child.fileno()
         try:
-            child.wait(None, until=lambda: child.pid)
+            child.wait(_START_SECONDS, until=lambda: child.pid)
             if child.pid is None:
-                raise WorkerDiedError(f"the {method} process ended before it started a child")
+                raise WorkerDiedError(f"{owner.name} never started: {never_started()}")
         except BaseException:
             self.close()
             raise
         self.pid = child.pid
-
-    def _pickled(self, owner: _Process) -> Main:
-        context.set_spawning_popen(self)  # type: ignore[arg-type]
-        try:
-            pickles = dump_with_main(owner, self._fds)
-        finally:
-            context.set_spawning_popen(None)
-        # A tracker of the child's own would unlink the shared memory that it attaches to.
-        tracker = cpython.resource_tracker_fd()
-        index = None if tracker is None else self.duplicate_for_child(tracker)
-        return functools.partial(_load_and_run, pickles, index)
-
-    def duplicate_for_child(self, fd: int) -> int:
-        self._fds.append(fd)
-        return len(self._fds) - 1
 
     @property
     def returncode(self) -> int | None:
@@ -86,16 +71,15 @@ class _Popen:
         self._child.signal(signal.SIGKILL)
 
 
-def _load_and_run(pickles: tuple[bytes, bytes], tracker: int | None, fds: list[int]) -> int:
-    _received_fds[:] = fds
-    if tracker is not None:
-        cpython.use_resource_tracker(fds[tracker])
+def _load_and_run(pickles: tuple[bytes, bytes], fds: list[int]) -> int:
+    expect(fds)
     with cpython.inheriting():
         loaded = load_with_main(*pickles)
     return _run(loaded, fds)
 
 
 def _run(child: Any, fds: list[int]) -> int:
+    install_fork_guard()
     never_ready, _ = os.pipe()  # the child does not live to see its parent's end
     return cpython.run_process(child, never_ready)
 
@@ -135,6 +119,18 @@ class _Context(context.BaseContext):
     def __init__(self, kind: type[_Process]) -> None:
         self.Process = kind
         self._name = _MayFork("auto") if kind is _Process else kind._method
+
+    def Pipe(self, duplex: bool = True) -> Any:
+        return _queues.pipe(duplex)
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        return _queues.Queue(maxsize, ctx=self)
+
+    def JoinableQueue(self, maxsize: int = 0) -> Any:
+        return _queues.JoinableQueue(maxsize, ctx=self)
+
+    def SimpleQueue(self) -> Any:
+        return _queues.SimpleQueue(ctx=self)
 
 
 _CONTEXTS = dict(
