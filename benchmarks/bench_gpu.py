@@ -1,29 +1,35 @@
-"""Device tensors: safeproc beside broadcast_object_list and a loop of dist.broadcast.
+"""Device tensors: safeproc beside broadcast_object_list, a loop of dist.broadcast, and a raw one.
 
-With fewer GPUs than ranks, the ranks share them and NCCL goes over TCP, which says little about
-speed. `--device cpu` only checks that the benchmark works.
+It runs from a checkout with nothing installed. With fewer GPUs than ranks, the ranks share them and
+NCCL goes over TCP. `--device cpu` only checks that the benchmark works.
 """
 
 import argparse
 import functools
 import os
+import pathlib
 import statistics
+import sys
 import tempfile
 import time
+
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "src"))
 
 import torch
 import torch.distributed as dist
 from payloads import MIB, with_torch
 from report import duration, in_turns, table
 
-from safeproc.broadcast import broadcast_into, broadcast_object, receive_weights, send_weights
+from safeproc.broadcast import _gloo_at as gloo_at, broadcast_object, receive_weights, send_weights
 
 PAYLOADS = {  # how many tensors, and the bytes in each
     "batch: 8 of 2 KiB": (8, 2048),
     "1,000 of 16 KiB": (1000, 16384),
     "one of 16 MiB": (1, 16 * MIB),
-    "weights: 64 of 4 MiB": (64, 4 * MIB),
+    "1 GiB of weights: 64 of 16 MiB": (64, 16 * MIB),
 }
+PAUSE_SECONDS = 0.02
+AIM = 0.95  # of the raw broadcast's speed, for the weights
 
 
 def tensor_by_tensor(tensors):
@@ -40,7 +46,6 @@ def weight_update(tensors):
 WAYS = {
     "broadcast_object": broadcast_object,
     "broadcast_object_list": lambda tensors: with_torch(tensors, 0),
-    "broadcast_into": broadcast_into,
     "send_weights": weight_update,
     "dist.broadcast loop": tensor_by_tensor,
 }
@@ -49,10 +54,11 @@ WAYS = {
 def measure(way, tensors, device, repeats):
     """Until the slowest rank has the values on its device."""
     times = []
-    for step in range(1, repeats + 2):
+    for step in range(1, repeats + 1):
         for tensor in tensors.values():
             tensor.fill_(step if dist.get_rank() == 0 else 0)
         torch.get_device_module(device).synchronize()
+        time.sleep(PAUSE_SECONDS)
         dist.all_reduce(torch.zeros(1))
         start = time.perf_counter()
         # torch's receivers get the sender's device, so the move is part of their cost.
@@ -61,12 +67,24 @@ def measure(way, tensors, device, repeats):
         dist.all_reduce(seconds := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
         times.append(seconds.item())
         assert received[0][0] == received[-1][-1] == step
-    return statistics.median(times[1:])
+    return statistics.median(times)
+
+
+def compare(count, size, device, options):
+    """Each way's first time, and its later ones."""
+    make = functools.partial(torch.empty, dtype=torch.bfloat16, device=device)
+    tensors = {f"layer{n}": make(size // 2) for n in range(count)}
+    ways = {name: (way, tensors) for name, way in WAYS.items()}
+    ways["raw"] = tensor_by_tensor, {"all": make(count * size // 2)}
+    first = {name: measure(*given, device, 1) for name, given in ways.items()}
+    repeats = 1 if count * size > 64 * MIB else options.repeats
+    later = {name: functools.partial(measure, *way, device, repeats) for name, way in ways.items()}
+    return first, in_turns(later, rounds=options.rounds)
 
 
 def run(rank, options, meeting):
     torch.set_num_threads(1)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     device, backend, where = torch.device("cpu"), "gloo", "the CPU"
     if options.device == "cuda":
         count = torch.cuda.device_count()
@@ -75,18 +93,18 @@ def run(rank, options, meeting):
         torch.cuda.set_device(device := torch.device("cuda", rank % count))
         backend = "cpu:gloo,cuda:nccl"
         where = f"{min(count, options.ranks)} x {torch.cuda.get_device_name()}"
-    dist.init_process_group(backend, meeting, rank=rank, world_size=options.ranks)
+    with gloo_at("127.0.0.1"):
+        dist.init_process_group(backend, meeting, rank=rank, world_size=options.ranks)
+    dist.broadcast(torch.zeros(1, device=device), 0)  # so that no way pays for the communicator
     rows = []
-    for name, (count, size) in PAYLOADS.items():
-        make = functools.partial(torch.empty, size // 2, dtype=torch.bfloat16, device=device)
-        given = {f"layer{n}": make() for n in range(count)}, device, options.repeats
-        measurements = {way: functools.partial(measure, f, *given) for way, f in WAYS.items()}
-        ours, torchs, *in_place = in_turns(measurements, rounds=options.rounds).values()
-        cells = duration(ours), duration(torchs), f"{torchs / ours:.1f}x"
-        rows.append([name, *cells, *map(duration, in_place), f"{in_place[2] / in_place[1]:.1f}x"])
+    for name, payload in PAYLOADS.items():
+        first, later = compare(*payload, device, options)
+        cells = (f"{duration(later[way])} (first {duration(first[way])})" for way in later)
+        share = later["raw"] / later["send_weights"]
+        aim = f" (aim {AIM:.0%}{', MISSED' * (share < AIM)})" * ("weights" in name)
+        rows.append([name, *cells, f"{share:.0%}{aim}"])
     if rank == 0:
-        names = list(WAYS)
-        header = ["tensors", *names[:2], "faster by", *names[2:], "faster by"]
+        header = ["tensors", *WAYS, "one raw broadcast", "send_weights' share of its speed"]
         table(f"{options.ranks} ranks on {where}", header, rows)
     dist.destroy_process_group()
 

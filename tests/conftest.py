@@ -15,7 +15,7 @@ import torch
 
 from safeproc.process import _template
 
-from harness import become_another_user, run_ranks, script_env
+from harness import become_another_user, run_ranks, run_script, script_env
 from leaks import holdings, leaked_since, warm_up
 from loopback_ray import local_ray
 
@@ -32,8 +32,20 @@ hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 
+@functools.cache
+def count_gpus():
+    """Another process asks, since that may start the driver, and this one has to fork."""
+    has_cuda = torch.backends.cuda.is_built()
+    return int(run_script("import torch; print(torch.cuda.device_count())")) if has_cuda else 0
+
+
+@pytest.fixture
+def gpu_count():
+    return count_gpus()
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not count_gpus():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("vllm") and not importlib.util.find_spec("plain_cpu"):
         pytest.skip("needs the environment of make test-vllm")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import datetime
+import functools
 import os
 import re
 import signal
@@ -20,13 +21,13 @@ import safeproc
 
 TESTS = os.path.dirname(__file__)
 ROOT = os.path.dirname(TESTS)
-EXAMPLES = os.path.join(ROOT, "examples")
+SOURCE, EXAMPLES = os.path.join(ROOT, "src"), os.path.join(ROOT, "examples")
 IS_GVISOR = os.uname().release == "4.4.0"
 NOBODY, PR_SET_DUMPABLE = 65534, 4
 
 
 def script_env(**extra):
-    path = os.pathsep.join(filter(None, [TESTS, EXAMPLES, os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [SOURCE, TESTS, EXAMPLES, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, **extra}
 
 
@@ -118,6 +119,18 @@ def _rank_main(work, rank, world_size, folder, init, result):
         outcome = False, traceback.format_exc()
     result.send_bytes(cloudpickle.dumps(outcome))
     time.sleep(3600)  # the peers may still need this rank
+
+
+def in_child(test):
+    """For a test that starts a GPU's driver, after which this process could never fork."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        pickled = by_value(test)
+        outcome = run_ranks(lambda *_: [cloudpickle.loads(pickled)(**fixtures)], 1, init=False)
+        assert outcome == [[None]]
+
+    return run
 
 
 def run_ranks(work, world_size=2, *, init=True, timeout=100):

@@ -31,7 +31,7 @@ def holdings():
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
             target = os.readlink(f"/proc/self/fd/{fd}")
-            if not target.startswith(("/dev/nvidia", "/dev/urandom")):
+            if target != "/dev/urandom":
                 held.add(f"descriptor {fd} -> {target}")
     with open("/proc/self/maps") as maps:
         held.update(line for line in maps if "memfd:safeproc" in line or "/dev/shm/" in line)

@@ -44,3 +44,16 @@ def test_an_import_that_fails(module, cause, tmp_path):
     (tmp_path / "crash.py").write_text("import ctypes; ctypes.string_at(0)")
     result = doctor("--import", module, cwd=tmp_path, check=False)
     assert (result.returncode, result.stdout) == (1, "") and cause in result.stderr
+
+
+@pytest.mark.slow
+def test_the_self_test():
+    text = doctor("--self-test").stdout
+    assert text.count("| passed |") == 6 and "FAILED" not in text and "- rank 1: " in text
+
+
+@pytest.mark.slow
+def test_a_self_test_that_fails_says_why():
+    result = doctor("--self-test", "--json", env={"GLOO_SOCKET_IFNAME": "none0"}, check=False)
+    [check] = json.loads(result.stdout)["checks"]
+    assert (result.returncode, check["passed"]) == (1, False) and "none0" in check["error"]

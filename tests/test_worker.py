@@ -7,7 +7,7 @@ import torch
 
 import safeproc
 from safeproc import worker
-from safeproc.process import _system
+from safeproc.process import _system, launcher_variable
 
 from harness import run_command, run_ranks
 from probes import Probe
@@ -161,6 +161,6 @@ def test_sruns_tasks_on_each_node_and_a_batch_script(node, siblings, monkeypatch
     job = {"PROCID": 0, "NTASKS": 11, "NODEID": node, "STEP_TASKS_PER_NODE": "4(x2),3"}
     for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert safeproc.worker._variable("world_size", 1) == 1
+    assert launcher_variable("world_size", 1) == 1
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "11")
-    assert safeproc.worker._variable("siblings", 1) == siblings
+    assert launcher_variable("siblings", 1) == siblings

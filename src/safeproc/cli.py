@@ -46,9 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor.add_argument(
         "--import", dest="module", help="show the fork hazards that importing MODULE causes instead"
     )
+    doctor.add_argument(
+        "--self-test", action="store_true", help="launch ranks on this machine's devices instead"
+    )
     options = parser.parse_args(argv)
+    if options.self_test and options.module is not None:
+        doctor.error("give --self-test or --import, not both")
     try:
         require_linux("safeproc doctor")
+        if options.self_test:
+            return _self_test(options.json)
         if options.module is None:
             report = _in_fresh_process(_examine_machine)
         else:
@@ -58,6 +65,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     print(json.dumps(report, indent=2) if options.json else _as_text(report))
     return 0 if report.get("guarded_fork", "works") == "works" else 1
+
+
+def _self_test(as_json: bool) -> int:
+    from ._self_test import as_markdown, self_test
+
+    report = self_test()
+    print(json.dumps(report, indent=2) if as_json else as_markdown(report))
+    return 0 if all(check["passed"] for check in report["checks"]) else 1
 
 
 def _in_fresh_process(examine: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:

@@ -4,41 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import faulthandler
+import itertools
 import logging
 import operator
 import os
-import re
-from typing import Any
+import socket
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from . import rng
-from .broadcast import _declare_world_of_one as declare_world_of_one
+from . import broadcast, rng
 from .errors import SafeprocError
-from .process import checked_seed, install_fork_guard, is_pinned, loaded_pools, usable_cpus
+from .process import (
+    checked_seed,
+    install_fork_guard,
+    is_pinned,
+    launcher_variable,
+    loaded_pools,
+    usable_cpus,
+)
 from .tensors import (
     _accelerator_type as accelerator_type,
+    _bind_process as bind_process,
     _Device as Device,
+    _kind_of as kind_of,
     _resolve_device as resolve_device,
 )
 
 __all__ = ["Worker", "bootstrap", "current_worker"]
-
-# As torchrun, Open MPI and MPICH name them. `_srun_place` has SLURM's.
-_VARIABLES = {
-    "rank": ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"),
-    "world_size": ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
-    "local_rank": ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
-    "siblings": ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
-    "threads": ("OMP_NUM_THREADS",),
-}
-# These place a process in its launcher's job, and would mislead the ranks that it starts in turn.
-_LAUNCHERS_OWN = (
-    *("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
-    *("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +48,7 @@ class Worker:
 
 
 _current: Worker | None = None
+_meetings = itertools.count()
 
 
 def current_worker() -> Worker:
@@ -80,25 +75,58 @@ def bootstrap(
     if dist.is_initialized():
         found = dist.get_rank(), dist.get_world_size()
     else:
-        found = _variable("rank", 0), _variable("world_size", 1)
+        found = launcher_variable("rank", 0), launcher_variable("world_size", 1)
     rank = _at_least(0, "rank", found[0] if rank is None else rank)
     world_size = _at_least(1, "world_size", found[1] if world_size is None else world_size)
     if rank >= world_size:
         raise ValueError(f"rank {rank} does not fit a world_size of {world_size}")
-    local_rank, siblings = _variable("local_rank", rank), _variable("siblings", world_size)
+    seed = None if seed is None else checked_seed(seed)
+    meets = world_size > 1 and not dist.is_initialized() and "MASTER_ADDR" in os.environ
+    store = _meet(rank, world_size) if meets else None
+    seen = _find_place(store, rank, world_size, device) if meets else _guess_place(rank, world_size)
+    local_rank = launcher_variable("local_rank", seen.local_rank)
+    siblings = launcher_variable("siblings", seen.siblings)
     # A launcher that shows each rank one GPU has chosen for us.
-    place = (0, 1) if torch.accelerator.device_count() == 1 else (local_rank, siblings)
-    worker = _become(
-        rank,
-        world_size,
-        local_rank,
-        _pick_device(device, *place),
-        seed,
-        _threads(threads, siblings),
-    )
-    if world_size > 1 and not dist.is_initialized() and "MASTER_ADDR" in os.environ:
-        _join_group(worker)
+    chosen = _pick_device(device, *((0, 1) if seen.has_own_gpu else (local_rank, siblings)))
+    worker = _become(rank, world_size, local_rank, chosen, seed, _threads(threads, siblings))
+    if meets:
+        own_gpus = broadcast._exchange_places(store, rank, world_size, "", chosen)[1]
+        _join_group(worker, own_gpus, store)
     return worker
+
+
+class _Place(NamedTuple):
+    local_rank: int
+    siblings: int  # the ranks on this host
+    has_own_gpu: bool  # it sees just one, which no other rank does
+
+
+def _meet(rank: int, world_size: int) -> Any:
+    """The store that `init_process_group` would open. torchrun's outlasts a restart."""
+    c10d: Any = dist
+    store = next(c10d.rendezvous("env://", rank, world_size, timeout=dist.default_pg_timeout))[0]
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return c10d.PrefixStore(f"safeproc/{attempt}/{next(_meetings)}", store)
+
+
+def _find_place(store: Any, rank: int, size: int, device: Device | None) -> _Place:
+    wants_gpu = device is None or kind_of(device) not in ("cpu", "meta")
+    sees_one = wants_gpu and torch.accelerator.device_count() == 1
+    gpu = broadcast._device_identity(resolve_device(0)) if sees_one else ""
+    places = broadcast._gather_in_store(store, "host", rank, size, f"{socket.gethostname()} {gpu}")
+    hosts, gpus = zip(*(place.split(" ", 1) for place in places), strict=True)
+    has_own_gpu = sees_one and gpus.count(gpu) == 1
+    return _Place(hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), has_own_gpu)
+
+
+def _guess_place(rank: int, size: int) -> _Place:
+    """With nobody to ask. A job that has more ranks than this host has GPUs may span hosts."""
+    count = torch.accelerator.device_count()
+    local_rank = launcher_variable("local_rank", None)
+    fits = local_rank is not None and local_rank < count
+    may_hide = "TORCHELASTIC_RUN_ID" not in os.environ  # torchrun does not
+    hides = may_hide and any(name.endswith("_VISIBLE_DEVICES") for name in os.environ)
+    return _Place(rank, min(size, count) if fits else size, count == 1 and hides)
 
 
 def _become(
@@ -112,20 +140,15 @@ def _become(
     for pool in loaded_pools():
         if pool.user_api == "blas" and pool.num_threads > threads:
             pool.set_num_threads(threads)
-    _select(device)
+    bind_process(device)
     if seed is not None:
         rng.seed_all(seed, "rank", rank)
     install_fork_guard()
     if not faulthandler.is_enabled():
         faulthandler.enable(2)
-    declare_world_of_one(world_size == 1)
+    broadcast._declare_world_of_one(world_size == 1)
     _current = Worker(rank, world_size, local_rank, device, seed, threads)
     return _current
-
-
-def _select(device: torch.device) -> None:
-    if device.type not in ("cpu", "meta"):
-        torch.accelerator.set_device_index(device)
 
 
 def _publish(worker: Worker, siblings: int) -> None:
@@ -140,13 +163,11 @@ def _publish(worker: Worker, siblings: int) -> None:
     os.environ.update({name: str(n) for name, n in place.items() if several or name in os.environ})
 
 
-def _backend(device: torch.device) -> str:
-    return "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-
-
-def _join_group(worker: Worker, backend: str | None = None, **options: Any) -> None:
-    backend = backend or _backend(worker.device)
-    dist.init_process_group(backend, rank=worker.rank, world_size=worker.world_size, **options)
+def _join_group(worker: Worker, own_gpus: bool, store: Any) -> None:
+    """`own_gpus` is what the ranks have agreed on, so they all take the same backend."""
+    kind = worker.device.type
+    backend = f"cpu:gloo,{kind}:{broadcast._device_backend(kind)}" if own_gpus else "gloo"
+    dist.init_process_group(backend, rank=worker.rank, world_size=worker.world_size, store=store)
 
 
 def _pick_device(device: Device | None, local_rank: int, siblings: int) -> torch.device:
@@ -166,46 +187,8 @@ def _pick_device(device: Device | None, local_rank: int, siblings: int) -> torch
 
 def _threads(given: Any, siblings: int) -> int:
     if given is None:
-        given = _variable("threads", max(1, usable_cpus() // max(siblings, 1)))
+        given = launcher_variable("threads", max(1, usable_cpus() // max(siblings, 1)))
     return _at_least(1, "threads", given)
-
-
-def _variable(meaning: str, default: int) -> int:
-    for name in _VARIABLES[meaning]:
-        if text := os.environ.get(name, "").strip():
-            number = text.partition(",")[0].strip()  # OpenMP allows one for each level of nesting
-            if not number.isdecimal():
-                raise ValueError(f"the variable {name} must be a whole number, not {text!r}")
-            return int(number)
-    return _srun_place().get(meaning, default)
-
-
-def _srun_place() -> dict[str, int]:
-    """A batch script has most of these variables too, but no step, and is one process."""
-    env = {name: value.strip() for name, value in os.environ.items() if name.startswith("SLURM_")}
-    if not (env.get("SLURM_STEP_NUM_TASKS") and env.get("SLURM_PROCID")):
-        return {}
-    names = {"rank": "PROCID", "world_size": "STEP_NUM_TASKS", "local_rank": "LOCALID"}
-    try:
-        place = {key: int(env[f"SLURM_{n}"]) for key, n in names.items() if f"SLURM_{n}" in env}
-        node = int(env.get("SLURM_NODEID", 0))
-    except ValueError as error:
-        raise ValueError(f"a variable of SLURM's must be a whole number: {error}") from None
-    # "4(x2),3" means two nodes with 4 tasks each, and then one with 3.
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    for tasks, nodes in runs:
-        if (node := node - int(nodes or 1)) < 0:
-            return place | {"siblings": int(tasks)}
-    return place
-
-
-def _forget_launcher() -> None:
-    """In a rank of `launch`, whose owner may be another launcher's worker."""
-    names = [name for name in os.environ if name.startswith(_LAUNCHERS_OWN)]
-    if "TORCHELASTIC_RUN_ID" in names:  # its store is at this address
-        names += "MASTER_ADDR", "MASTER_PORT"
-    for name in names:
-        os.environ.pop(name, None)
 
 
 def _at_least(least: int, name: str, value: Any) -> int:

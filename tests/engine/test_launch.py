@@ -301,7 +301,7 @@ def test_a_started_driver_is_never_forked():
         import torch, safeproc, probes
         torch.cuda.is_available()
         with safeproc.launch(probes.Probe, device="cuda") as engines:
-            result = engines[0].call("run", torch.ones, 2, device="cuda")
+            result = engines[0].options(device="cpu").call("run", torch.ones, 2, device="cuda")
         print(result.tolist())
     """
     assert run_command(python(script)).stdout == "[1.0, 1.0]\n"

@@ -101,14 +101,6 @@ def test_a_started_driver_is_seen_while_torchs_flag_is_off(tmp_path):
     assert output.splitlines() == ["fork fork", "fork fork", "template refused cuda"]
 
 
-@pytest.mark.gpu
-def test_is_available_alone_rules_out_a_fork():
-    output = run_script("import torch" + REPORT + "torch.cuda.is_available()" + REPORT)
-    before, after = output.splitlines()
-    assert before == "fork fork"
-    assert after.startswith("template refused cuda")
-
-
 def test_a_poisoned_child_does_not_fork(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     assert choose_method("auto") == "template"

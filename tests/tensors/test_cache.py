@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from safeproc.tensors import read_cache, write_cache
 from safeproc.tensors._indexing import leaves_last_axis, without_mask
+
+from harness import in_child
 
 E4M3, FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 FP8 = sorted((d for n, d in vars(torch).items() if n.startswith("float8_")), key=str)
@@ -303,8 +306,9 @@ def test_no_value_is_read_on_the_host():
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@in_child
 def test_no_write_waits_for_the_gpu():
+    warnings.filterwarnings("ignore", "Synchronization debug mode")
     run = every_kind_of_write("cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -8,6 +8,8 @@ import torch
 
 from safeproc.tensors import as_tensor, to_numpy
 
+from harness import in_child
+
 NARROW = sorted(
     name
     for name, dtype in vars(torch).items()
@@ -86,6 +88,7 @@ def test_refusals_name_the_cause(monkeypatch):
 
 
 @pytest.mark.gpu
+@in_child
 def test_to_a_gpu_and_back():
     source = np.frombuffer(b"\xc0\x3f", ml_dtypes.bfloat16)
     tensor = as_tensor(source, device="cuda")

@@ -3,7 +3,6 @@
 import importlib.metadata
 
 import pytest
-import torch
 
 from harness import run_script
 
@@ -34,10 +33,10 @@ SCRIPT = """
 @pytest.mark.gpu
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("layout", ["tensor", "pipeline"])
-def test_the_tokens_are_those_of_mp(layout, tmp_path):
+def test_the_tokens_are_those_of_mp(layout, gpu_count, tmp_path):
     if not any(importlib.metadata.distributions(name="vllm")):
         pytest.skip("needs the extra: vllm")
-    ranks = min(torch.cuda.device_count(), 2)
+    ranks = min(gpu_count, 2)
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     env |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_PLUGINS": ""}  # not the tests' CPU platform
     options = {f"{layout}_parallel_size": ranks, "enforce_eager": layout == "pipeline"}

@@ -38,5 +38,7 @@ _declare_world_of_one = _channel.declare_world_of_one
 _join = _rendezvous.join
 _new_listener, _open_store = _groups.new_listener, _groups.open_store
 _exchange_places, _new_group = _groups.exchange_places, _groups.new_group
+_device_backend, _device_identity = _groups.device_backend, _groups.device_identity
+_gather_in_store = _groups.gather_in_store
 _gloo_at = _groups.gloo_at
 _Spinner = _wait.Spinner

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import functools
 import operator
 import time
 import traceback
@@ -15,7 +14,9 @@ import torch
 from ..codec import _dump as dump, _Frames as Frames
 from ..errors import BroadcastError
 from ._channel import Channel, gather_plain
-from ._device import transfer
+from ._device import DeviceTransport, transfer
+from ._device_job import ONE_GPU_EACH, REPORT_SECONDS, Job, Report, supervise
+from ._groups import device_identity
 from ._transport import EVERYONE, FAILED, Incoming, Into, Outgoing, Transport
 from ._wait import seconds_of
 
@@ -180,8 +181,43 @@ def encode_for_device(channel: Channel, obj: Any) -> Frames:
 
 
 def room_on_device(channel: Channel, sizes: Any) -> list[torch.Tensor]:
-    empty = functools.partial(torch.empty, dtype=torch.uint8, device=channel.device())
-    return [empty(size) for size in array.array("Q", bytes(sizes))]
+    counts = array.array("Q", bytes(sizes))
+    return [torch.empty(count, dtype=torch.uint8, device=channel.device()) for count in counts]
+
+
+def gather(
+    channel: Channel, transport: Transport, tag: int, deadline: float | None, value: object
+) -> list[Any]:
+    values = gather_plain(transport, tag, channel.rank, value, deadline)
+    if values is None:
+        raise explain(channel, transport, tag, deadline)
+    return values
+
+
+def run_on_device(
+    channel: Channel,
+    transport: Transport,
+    tag: int,
+    deadline: float | None,
+    action: Callable[[Job], object],
+) -> None:
+    """On every rank, also on one that has nothing to transfer."""
+    if isinstance(transport, DeviceTransport):
+        transport.run(action, deadline)
+        return
+    if channel.needs_own_gpus:
+        gpus = gather(channel, transport, tag, deadline, device_identity(channel.device()))
+        if shared := [n for n, gpu in zip(channel.names, gpus, strict=True) if gpus.count(gpu) > 1]:
+            raise InStepError(BroadcastError(f"ranks {shared} share a GPU, but {ONE_GPU_EACH}"))
+        channel.needs_own_gpus = False
+    members, limit = channel.members, channel.members.deadline(deadline, time.monotonic())
+
+    def compare(report: Report) -> dict[int, Report]:
+        """An exchange, so it names a dead or frozen rank as any other does."""
+        by = max(limit, time.monotonic() + 3 * REPORT_SECONDS)
+        return dict(enumerate(gather(channel, transport, tag, by, report)))
+
+    supervise(Job(members, channel.device(), action), members, range(channel.size), limit, compare)
 
 
 def _send_on_device(
@@ -201,12 +237,18 @@ def _send_on_device(
             frames[-1] = room_on_device(channel, frames[-1])
     except Exception as error:
         raise refuse(channel, transport, tag, deadline, error) from error
-    # A transfer cannot be called off, so it starts only when every receiver has found room.
-    exchange(channel, transport, tag, deadline, {})
-    group, me = channel.members.group(), channel.rank
-    for sender in sorted({me, *incoming}):
-        if sender == me:
-            for to, encoded in outgoing.items():
-                transfer(group, encoded.on_device, me, to)
-        else:
-            transfer(group, incoming[sender][-1], sender, EVERYONE if to_everyone else me)
+    # Calling a transfer off costs the group, so it starts only when every receiver has found room.
+    is_sending = any(encoded.on_device for encoded in outgoing.values())
+    if not any(gather(channel, transport, tag, deadline, is_sending)):
+        return
+
+    def send_and_receive(job: Job) -> None:
+        me = channel.rank
+        for sender in sorted({me, *incoming}):
+            if sender == me:
+                for to, encoded in outgoing.items():
+                    transfer(job, encoded.on_device, me, to)
+            else:
+                transfer(job, incoming[sender][-1], sender, EVERYONE if to_everyone else me)
+
+    run_on_device(channel, transport, tag, deadline, send_and_receive)

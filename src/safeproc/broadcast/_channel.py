@@ -19,7 +19,7 @@ import torch.distributed as dist
 from .. import _private_torch as private
 from ..errors import BroadcastError, DeadlineError, SafeprocError
 from ..shm import empty_pool
-from ..tensors import _accelerator_type as accelerator_type
+from ..tensors import _accelerator_type as accelerator_type, _resolve_device as resolve_device
 from ._device import DeviceTransport
 from ._gloo import GROUP_TAG, HOSTS_TAG
 from ._groups import group_of_mesh
@@ -52,9 +52,12 @@ class Channel:
         self.hosts = list(range(self.size))  # each rank's leader, once that is known
         self.weight_plans: dict[object, Any] = {}  # the one that was used last is last
         self.device_type: str | None = None  # of the tensors that go from device to device
+        self._device: torch.device | None = None
         self._pid = os.getpid()
         if self.size > 1:
             self.has_gloo, self.device_type = _backends(group)
+            backend = private.backends_of(group).get(self.device_type or "")
+            self.needs_own_gpus = backend is not None and backend.name() == "nccl"  # until checked
             alive = weakref.ref(group)
             timeout = functools.partial(
                 _timeout, alive, "cpu" if self.has_gloo else self.device_type
@@ -63,8 +66,10 @@ class Channel:
 
     def device(self) -> torch.device:
         """This rank's own device, so that no context is made on another rank's."""
-        bound = getattr(self.members.group(), "bound_device_id", None)
-        return bound or torch.device(self.device_type or "cpu")
+        if self._device is None:  # it is kept, since the current device belongs to a thread
+            bound = getattr(self.members.group(), "bound_device_id", None)
+            self._device = bound or resolve_device(self.device_type or "cpu")
+        return self._device
 
     def open(self, name: str, deadline: float | None) -> Transport | None:
         """The first use of a transport is a collective itself. None if the ranks disagree."""

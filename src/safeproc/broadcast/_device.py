@@ -5,17 +5,21 @@ It uses only operations that gloo has too, so the same code runs in the tests wi
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .. import _private_torch as private
-from ..errors import BroadcastError, SafeprocError
+from ..errors import SafeprocError
 from ..shm import allocate
+from ._device_job import Job, failure
 from ._packed import as_bytes, fill
+from ._roll_call import BEAT_SECONDS, RollCall
 from ._transport import (
     EVERYONE,
     FAILED,
@@ -31,19 +35,15 @@ from ._transport import (
     scatter,
     split,
 )
-from ._wait import sleep_until
 
 BUCKET_SIZE = 32 << 20
 PACK_BELOW = 1 << 20  # a larger tensor is worth a transfer of its own, with no copy
 ROW_SIZE = 4096  # what each rank gives to the all-gather of headers
 
 
-@torch.inference_mode()  # the only mode that may write to every tensor
-def transfer(group: Any, flats: Sequence[torch.Tensor], sender: int, to: int) -> None:
-    """Send or fill flat uint8 tensors of the same sizes on both sides, with no copy to the host.
-
-    Each wait makes the current stream wait, so the transfer is ordered with the caller's work.
-    """
+def transfer(job: Job, flats: Sequence[torch.Tensor], sender: int, to: int) -> None:
+    """Send or fill flat uint8 tensors of the same sizes on both sides, with no copy to the host."""
+    group = job.group
     sending = group.rank() == sender
     for bucket in _buckets(flats):
         sizes = [len(flat) for flat in bucket]
@@ -52,9 +52,10 @@ def transfer(group: Any, flats: Sequence[torch.Tensor], sender: int, to: int) ->
         else:
             block = torch.cat(bucket) if sending else bucket[0].new_empty(sum(sizes))
         if to == EVERYONE:
-            _broadcast(group, block, sender).wait()
+            _broadcast(job, block, sender)
         else:
-            (group.send([block], to, 0) if sending else group.recv([block], sender, 0)).wait()
+            peer, operation = (to, group.send) if sending else (sender, group.recv)
+            job.launch(peer, operation, [block], peer, 0)
         if len(bucket) > 1 and not sending:
             private.copy_each(bucket, block.split(sizes))
 
@@ -75,27 +76,46 @@ def _buckets(flats: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         yield bucket
 
 
-def _broadcast(group: Any, block: torch.Tensor, sender: int) -> Any:
+def _broadcast(job: Job, block: torch.Tensor, sender: int) -> None:
     options = dist.BroadcastOptions()
     options.rootRank = sender
-    return group.broadcast([block], options)
+    job.launch(EVERYONE, job.group.broadcast, [block], options)
 
 
 class DeviceTransport:
-    """For a group that has no CPU backend. Host bytes are staged on the device.
-
-    Its collectives cannot say which rank is late or gone.
-    """
+    """For a group that has no CPU backend. Host bytes are staged on the device."""
 
     def __init__(self, members: Members, device: torch.device) -> None:
-        self._members = members
-        self._device = device
+        self._members, self._device = members, device
+        self._jobs = 0
 
     def exchange(
         self, tag: int, outgoing: Outgoing, deadline: float | None, into: Into | None = None
     ) -> Incoming | None:
-        me, deadline = self._members.rank, self._members.deadline(deadline, time.monotonic())
-        headers = self._all_gather(encode_message(header_of(tag, me, outgoing)), deadline)
+        action = functools.partial(self._exchange, tag, outgoing, into)
+        incoming: Incoming | None = self.run(action, deadline)
+        return incoming
+
+    def run(self, action: Callable[[Job], Any], deadline: float | None) -> Any:
+        """All ranks run a job. They cannot compare reports meanwhile, so the store stands in."""
+        members, self._jobs = self._members, self._jobs + 1
+        deadline = members.deadline(deadline, time.monotonic())
+        others = {*range(len(members.names))} - {members.rank}
+        with (
+            Job(members, self._device, action) as job,
+            contextlib.closing(RollCall(members, self._jobs)) as roll_call,
+        ):
+            while not job.wait(min(BEAT_SECONDS, deadline - time.monotonic())):
+                if time.monotonic() > deadline:
+                    raise roll_call.ask(None) or members.late(others)
+                roll_call.attend()
+            if job.error:
+                raise roll_call.ask(job.error[1]) or failure(members, members.rank, job.error[1])
+        return job.result
+
+    def _exchange(self, tag: int, outgoing: Outgoing, into: Into | None, job: Job) -> Any:
+        me = self._members.rank
+        headers = self._all_gather(job, encode_message(header_of(tag, me, outgoing)))
         if tag == FAILED or any(their_tag != tag for their_tag, _, _ in headers):
             return None
         incoming: Incoming = {}
@@ -107,31 +127,32 @@ class DeviceTransport:
                 if payload.sizes:
                     ours = origin == me
                     frames = as_bytes(outgoing[payload.to]) if ours else allocate(payload.sizes)
-                    self._spread(frames, origin, deadline)
+                    self._spread(job, frames, origin)
                 if into and isinstance(payload.to, tuple) and me in payload.to:
                     fill(into[origin, payload.to], frames)
                 if origin != me and payload.to in (EVERYONE, me):
                     incoming[origin] = [*frames]
         return incoming
 
-    def _all_gather(self, message: bytes, deadline: float) -> list[Header]:
-        group = self._members.group()
+    def _all_gather(self, job: Job, message: bytes) -> list[Header]:
+        group = job.group
         first = message if len(message) <= ROW_SIZE - 8 else encode_message(len(message))
         row = bytearray(len(first).to_bytes(8, "little") + first).ljust(ROW_SIZE)
         ours = torch.frombuffer(row, dtype=torch.uint8).to(self._device)
         gathered = ours.new_empty(group.size(), ROW_SIZE)
-        self._wait(group.allgather([list(gathered)], [ours]), deadline)
+        job.launch(EVERYONE, group.allgather, [list(gathered)], [ours])
+        job.settle()
         headers = []
         for origin, theirs in enumerate(each.data for each in gathered.cpu().numpy()):
             header = decode_message(theirs[8 : 8 + int.from_bytes(theirs[:8], "little")])
             if type(header) is int:
                 block = [message] if origin == self._members.rank else allocate([header])
-                self._spread(block, origin, deadline)
+                self._spread(job, block, origin)
                 header = decode_message(block[0])
             headers.append(header)
         return headers
 
-    def _spread(self, buffers: Buffers, sender: int, deadline: float) -> None:
+    def _spread(self, job: Job, buffers: Buffers, sender: int) -> None:
         sending = sender == self._members.rank
         for pieces in split(buffers, BUCKET_SIZE):
             if sending:
@@ -139,34 +160,13 @@ class DeviceTransport:
                 staged = block.to(self._device)
             else:
                 staged = torch.empty(sum(map(len, pieces)), dtype=torch.uint8, device=self._device)
-            self._wait(_broadcast(self._members.group(), staged, sender), deadline)
+            _broadcast(job, staged, sender)
+            job.settle()
             if not sending:
                 scatter(staged.cpu().numpy().data, pieces)
 
-    def _wait(self, work: Any, deadline: float) -> None:
-        started = time.monotonic()
-
-        def poll(block: bool, timeout: float) -> bool:
-            """A device's work signals nobody, so look at growing intervals."""
-            until = time.monotonic() + timeout
-            while not (done := work.is_completed()) and (now := time.monotonic()) < until:
-                time.sleep(min((now - started) / 8, 0.02))
-            return bool(done)
-
-        def check(since: float) -> float:
-            if time.monotonic() > deadline:
-                everyone = range(len(self._members.names))
-                raise self._members.late(rank for rank in everyone if rank != self._members.rank)
-            return deadline
-
-        sleep_until(poll, check, started)
-        try:
-            work.wait()
-        except RuntimeError as error:
-            raise BroadcastError(f"a rank of the group is gone: {error}") from None
-
     def abort(self, error: SafeprocError) -> None:
-        """The others find out at their own deadlines."""
+        """The others find out from their backend, or at their own deadlines."""
 
     def close(self) -> None:
         """It holds nothing between exchanges."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import logging
 import math
 import os
 import socket
@@ -16,10 +17,11 @@ import torch.distributed as dist
 
 from .. import _private_torch as private
 from ..errors import BroadcastError, DeadlineError
+from ..tensors import _resolve_device as resolve_device
 
 LONGEST_SECONDS = 1e6  # a store's timeout overflows on much more
 
-_INTERFACE = "GLOO_SOCKET_IFNAME"
+_INTERFACE, _WATCHDOG = "GLOO_SOCKET_IFNAME", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _CONNECT_SECONDS = 10.0  # at least, once all members have come
 
 _c10d: Any = dist
@@ -49,6 +51,41 @@ def open_store(host: str, port: int, seconds: float, listener: socket.socket | N
     )
 
 
+def device_backend(device_type: str) -> str | None:
+    """The one that torch has for this type of device, such as NCCL, if that is not gloo."""
+    name = _c10d.Backend.default_device_backend_map.get(device_type, "gloo")
+    return name if name != "gloo" and dist.is_backend_available(name) else None
+
+
+def device_identity(device: torch.device) -> str:
+    """Equal where NCCL sees one GPU. It starts the driver, but makes no context."""
+    properties = getattr(torch.get_device_module(device.type), "get_device_properties", repr)
+    name = getattr(properties(device), "uuid", None) or f"{socket.gethostname()}/{device}"
+    if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        name = f"{name}/{os.getpid()}"
+    return f"{name}/{os.environ.get('NCCL_HOSTID', '')}"
+
+
+def gather_in_store(
+    store: Any,
+    topic: str,
+    rank: int,
+    size: int,
+    text: str,
+    seconds: float = math.inf,
+    names: Sequence[int] = (),
+) -> list[str]:
+    keys = [f"{topic}/{each}" for each in range(size)]
+    store.set(keys[rank], text)
+    try:
+        store.wait(keys, store.timeout if seconds == math.inf else _limit(seconds))
+    except RuntimeError:  # each kind of store has its own error for a timeout
+        late = [each for each, key in enumerate(keys) if not store.check([key])]
+        late = [names[each] for each in late] if names else late
+        raise DeadlineError(f"the new group timed out waiting for ranks {late}", late) from None
+    return [store.get(key).decode() for key in keys]
+
+
 def exchange_places(
     store: Any,
     rank: int,
@@ -59,16 +96,12 @@ def exchange_places(
     names: Sequence[int] = (),
 ) -> tuple[list[str], bool]:
     """Each rank's host, and whether each has a GPU of its own. NCCL refuses two ranks on one."""
-    gpu = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else ""
-    keys = [f"member/{each}" for each in range(size)]
-    store.set(keys[rank], f"{host} {gpu}")
-    try:
-        store.wait(keys, store.timeout if seconds == math.inf else _limit(seconds))
-    except RuntimeError:  # each kind of store has its own error for a timeout
-        late = [each for each, key in enumerate(keys) if not store.check([key])]
-        late = [names[each] for each in late] if names else late
-        raise DeadlineError(f"the new group timed out waiting for ranks {late}", late) from None
-    hosts, gpus = zip(*(store.get(key).decode().split(" ") for key in keys), strict=True)
+    gpu = device_identity(device) if device_backend(device.type) else ""
+    places = gather_in_store(store, "member", rank, size, f"{host} {gpu}", seconds, names)
+    hosts, gpus = zip(*(place.split(" ", 1) for place in places), strict=True)
+    if rank == 0 and (shared := [r for r, gpu in enumerate(gpus) if gpu and gpus.count(gpu) > 1]):
+        text = "ranks %s share a GPU, which NCCL refuses, so their group has gloo alone"
+        logging.getLogger("safeproc").warning(text, shared)
     return list(hosts), len(set(gpus) - {""}) == size
 
 
@@ -83,17 +116,27 @@ def new_group(
     private.set_backend_timeout(gloo, dist.default_pg_timeout)
     backends = dict.fromkeys(("cpu", "cuda"), (kinds.GLOO, gloo))
     if own_gpus and dist.is_nccl_available():
-        nccl = _c10d.ProcessGroupNCCL(_c10d.PrefixStore("cuda/", store), rank, size)
-        backends["cuda"] = kinds.NCCL, nccl
+        backends["cuda"] = kinds.NCCL, _new_nccl(_c10d.PrefixStore("cuda/", store), rank, size)
     private.register_backends(made, backends)
     return made
+
+
+def _new_nccl(store: Any, rank: int, size: int) -> Any:
+    """Its watchdog would end this process when a member of the other job dies."""
+    if _WATCHDOG in os.environ:
+        return _c10d.ProcessGroupNCCL(store, rank, size)
+    os.environ[_WATCHDOG] = "0"
+    try:
+        return _c10d.ProcessGroupNCCL(store, rank, size)
+    finally:
+        del os.environ[_WATCHDOG]
 
 
 def form_group(
     store: Any, rank: int, size: int, address: str | None, seconds: float, names: Sequence[int] = ()
 ) -> Any:
     """It has NCCL too if every member is using a GPU of its own."""
-    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    device = resolve_device("cuda" if torch.cuda.is_initialized() else "cpu")
     try:
         own_gpus = exchange_places(store, rank, size, "", device, seconds, names)[1]
         return new_group(store, rank, size, address, own_gpus, seconds)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import datetime
+import functools
+import pickle
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -17,6 +20,7 @@ from ..shm import allocate
 from . import _call
 from ._channel import Channel
 from ._device import transfer
+from ._device_job import Job, Report, supervise
 from ._gloo import POINT_TO_POINT_TAG, Endpoint, Inbox, backend_of, with_prefix
 from ._transport import (
     BATCH_SIZE,
@@ -48,9 +52,9 @@ def send(channel: Channel, obj: Any, to: int) -> None:
         if channel.has_gloo:
             _interruptibly(channel, to, lambda: _send_over_gloo(channel, tag, frames, to))
         else:
-            _send_over_device(channel, tag, frames, to)
-        if cause is None and channel.device_type:
-            transfer(channel.members.group(), frames.on_device, me, to)
+            _on_device(channel, me, to, lambda job: _send_over_device(job, tag, frames, to))
+        if cause is None and channel.device_type and frames.on_device:
+            _on_device(channel, me, to, lambda job: transfer(job, frames.on_device, me, to))
     if cause is not None:
         try:
             raise _refusal(channel, me, frames) from cause
@@ -61,7 +65,7 @@ def send(channel: Channel, obj: Any, to: int) -> None:
 def receive(channel: Channel, origin: int | None) -> tuple[int, Any]:
     """The sender and its object. With no `origin`, from whichever rank sends first."""
     channel.check_usable()
-    with _lock(channel, origin, channel.rank):
+    with _lock(channel, origin, me := channel.rank):
         if channel.has_gloo:
             tag, payload = _interruptibly(
                 channel, origin, lambda: _receive_over_gloo(channel, origin)
@@ -69,14 +73,40 @@ def receive(channel: Channel, origin: int | None) -> tuple[int, Any]:
         elif origin is None:
             raise ValueError("a group with no gloo backend cannot receive from any rank; give src")
         else:
-            tag, payload = _receive_over_device(channel, origin)
+            take = functools.partial(_receive_over_device, origin=origin)
+            tag, payload = _on_device(channel, origin, me, take)
         if tag == FAILED:
             raise _refusal(channel, payload.origin, payload.frames)
-        on_device = []
-        if channel.device_type:
-            on_device = _call.room_on_device(channel, payload.frames.pop())
-            transfer(channel.members.group(), on_device, payload.origin, channel.rank)
-    return payload.origin, load(payload.frames, None, on_device)
+        sender, flats = payload.origin, []
+        if channel.device_type and (sizes := payload.frames.pop()):
+
+            def fill(job: Job) -> None:
+                with torch.inference_mode(False):
+                    flats.extend(_call.room_on_device(channel, sizes))
+                transfer(job, flats, sender, me)
+
+            _on_device(channel, sender, me, fill)
+    return sender, load(payload.frames, None, flats)
+
+
+def _on_device(channel: Channel, sender: int, receiver: int, action: Callable[[Job], T]) -> T:
+    members, me, peer = channel.members, channel.rank, sender + receiver - channel.rank
+    pair = _Pair(channel, sender, receiver) if channel.has_gloo else None
+
+    def compare(report: Report) -> dict[int, Report]:
+        if pair is not None:
+            return {me: report, peer: _interruptibly(channel, peer, lambda: pair.swap(report))}
+        if report.error:
+            raise members.gone(peer, report.error[1])
+        return {me: report}
+
+    job, deadline = Job(members, channel.device(), action), time.monotonic() + members.timeout()
+    try:
+        supervise(job, members, (me, peer), deadline, compare)
+    except BaseException as error:
+        channel.fail(error)  # since the abort is for all of the group's communicators
+        raise
+    return cast(T, job.result)
 
 
 def _lock(channel: Channel, sender: int | None, receiver: int) -> threading.Lock:
@@ -107,6 +137,12 @@ class _Pair(Endpoint):
         for _ in move(split(buffers, BATCH_SIZE), self._await_signal):
             pass
         self.flush(None)
+
+    def swap(self, report: Report) -> Report:
+        self.send(pickle.dumps(report))
+        self._await_signal(None)
+        self.flush(None)
+        return cast(Report, pickle.loads(self._inbox.read()[1]))
 
     def _await_signal(self, _: object) -> None:
         self._backend().recv(self._inbox.tensors, self.rank, self._tag).wait(self._limit)
@@ -181,17 +217,18 @@ def _interruptibly(channel: Channel, peer: int | None, action: Callable[[], T]) 
         raise
 
 
-def _send_over_device(channel: Channel, tag: int, frames: Any, to: int) -> None:
-    message = bytearray(encode_message((tag, {}, [Payload(channel.rank, to, frames)])))
+def _send_over_device(job: Job, tag: int, frames: Any, to: int) -> None:
+    me = job.group.rank()
+    message = bytearray(encode_message((tag, {}, [Payload(me, to, frames)])))
     for part in (bytearray(len(message).to_bytes(8, "little")), message):
-        staged = torch.frombuffer(part, dtype=torch.uint8).to(channel.device())
-        transfer(channel.members.group(), [staged], channel.rank, to)
+        transfer(job, [torch.frombuffer(part, dtype=torch.uint8).to(job.device)], me, to)
 
 
-def _receive_over_device(channel: Channel, origin: int) -> tuple[int, Payload]:
+def _receive_over_device(job: Job, origin: int) -> tuple[int, Payload]:
     def take(size: int) -> memoryview:
-        staged = torch.empty(size, dtype=torch.uint8, device=channel.device())
-        transfer(channel.members.group(), [staged], origin, channel.rank)
+        staged = torch.empty(size, dtype=torch.uint8, device=job.device)
+        transfer(job, [staged], origin, job.group.rank())
+        job.settle()
         return staged.cpu().numpy().data
 
     tag, _, (payload,) = decode_message(take(int.from_bytes(take(8), "little")))

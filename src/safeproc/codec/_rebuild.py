@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _private_torch as private
+from ..tensors import _bind_thread as bind_thread, _resolve_device as resolve_device
 from ._memory import DTYPES, as_bits
 
 # The device that the receiver asked for, and the bytes that came from device to device.
@@ -58,7 +59,7 @@ def tensor(
         bits = on_device[data] if type(data) is int else torch.frombuffer(data, dtype=torch.uint8)
     result = bits.view(DTYPES[dtype]).as_strided_(sent_shape, strides)
     if device is None and bits.device.type != device_type and _has(device_type):
-        device = torch.device(device_type)  # the current one, not the sender's
+        device = resolve_device(device_type)  # the current one, not the sender's
     if device is not None:
         result = _moved(result, device)
     if shape != sent_shape:  # an expanded tensor cannot be written to
@@ -86,7 +87,7 @@ def wrapper(*details: Any) -> torch.Tensor:
     if theirs.type == "meta":
         device = theirs
     elif device.index is None and device.type not in ("cpu", "meta"):
-        device = torch.device(device.type, torch.accelerator.current_device_index())
+        device = resolve_device(device.type)
     layout += device, requires_grad
     result: torch.Tensor = private.wrapper_subclass_rebuilder()(*layout)
     return result
@@ -141,6 +142,7 @@ def quietly(function: Any, args: Sequence[Any]) -> Any:
 
 
 def generator(device_type: str, state: np.ndarray[Any, Any]) -> torch.Generator:
+    bind_thread()
     return torch.Generator(device_type).set_state(torch.from_numpy(state))
 
 

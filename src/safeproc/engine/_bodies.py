@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..codec import _copy_of as copy_of, _load as load
 from ..shm import Arena, Lease
 from ._connection import Attachment
@@ -25,10 +27,10 @@ def to_body(frames: Sequence[Any], arena: Arena | None) -> Body:
     return Attachment(map(copy_of, frames))
 
 
-def decode(body: Any) -> Any:
+def decode(body: Any, device: torch.device | None = None) -> Any:
     """The object in a body that has arrived. A segment has become a `Lease` by then."""
     if type(body) is bytes:
-        return load((body,))
+        return load((body,), device)
     if type(body) is int:
         return body
-    return load(body.frames() if type(body) is Lease else body)
+    return load(body.frames() if type(body) is Lease else body, device)

@@ -34,6 +34,7 @@ class Call:
     leases: Any = None  # keep the bodies valid
     generation = 0  # set in `on_restart`, whose calls go ahead of all others
     receiver: Any = None
+    device: Any = None  # where its results' tensors land
 
     # The rest is the supervisor's.
     id = 0

@@ -13,9 +13,12 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from concurrent.futures import Future
 from typing import Any, NoReturn, SupportsIndex, TypeVar
 
+import torch
+
 from ..broadcast import _seconds_of as seconds_of
 from ..codec import _dump as dump
 from ..errors import DeadlineError
+from ..tensors import _Device as Device, _resolve_device as resolve_device
 from ._call import NEVER, Call
 from ._client import CLOSE_SECONDS, Client
 from ._protocol import ALL_RANKS, CALL, OPEN, RUN
@@ -49,6 +52,7 @@ class EngineHandle:
     _timeout: float = NEVER
     _reply: int = ALL_RANKS
     _restoring: Restoring | None = None
+    _device: torch.device | None = None
 
     def __repr__(self) -> str:
         return f"<{self._client.plan.name} ranks {list(self._ranks)}>"
@@ -61,17 +65,21 @@ class EngineHandle:
         *,
         timeout: float | datetime.timedelta | _Keep | None = _Keep.AS_IT_IS,
         reply: SupportsIndex | _Keep | None = _Keep.AS_IT_IS,
+        device: Device | _Keep | None = _Keep.AS_IT_IS,
     ) -> Handle:
         """The same handle with other settings. None takes a setting away.
 
         `timeout` is a deadline in seconds, for each call and each item of a stream. With `reply`,
-        all ranks run a call, and only that rank's value comes back.
+        all ranks run a call, and only that rank's value comes back. The tensors of a result
+        land on `device`; without it, a GPU's land on this process's current GPU.
         """
         changes: dict[str, Any] = {}
         if not isinstance(timeout, _Keep):
             changes["_timeout"] = NEVER if timeout is None else seconds_of(timeout)
         if not isinstance(reply, _Keep):
             changes["_reply"] = ALL_RANKS if reply is None else self._replying_rank(reply)
+        if not isinstance(device, _Keep):
+            changes["_device"] = None if device is None else resolve_device(device)
         return dataclasses.replace(self, **changes)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +155,8 @@ class EngineHandle:
         return dump(arguments, None, False, self._client.ranks_lack_main)
 
     def _only(self, rank: int) -> EngineHandle:
-        return EngineHandle(self._client, (rank,), True, self._timeout, ALL_RANKS, self._restoring)
+        settings = self._timeout, ALL_RANKS, self._restoring, self._device
+        return EngineHandle(self._client, (rank,), True, *settings)
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         """Run one of safeproc's own functions in the ranks, in turn with the calls."""
@@ -167,6 +176,7 @@ class EngineHandle:
             raise TypeError(f"give the method's name as a string of plain text, not {method!r}")
         batched = action != RUN and method in self._client.batched
         call = Call(action, method, self._ranks, self._reply, batched)
+        call.device = self._device
         if self._timeout != NEVER:
             if self._timeout <= 0:
                 raise DeadlineError(f"{method} was not sent: its deadline had passed", self._ranks)

@@ -17,10 +17,12 @@ import torch.distributed as dist
 from ..broadcast import _Spinner as Spinner
 from ..codec import _dump as dump, _load as load
 from ..errors import BroadcastError
+from ..process import die_of
 from ..shm import Arena, ArenaReader, Segment
 from ._bodies import decode, to_body
 from ._connection import Reader, Writer, to_buffers
 from ._debugger import NO_TERMINAL
+from ._device_faults import is_fatal
 from ._protocol import ALL_RANKS, FAILURE, SECONDARY, TAKEN, VALUE, Body, Command, Reply
 
 _INT_LIMIT = 1 << 63
@@ -96,15 +98,17 @@ class Link:
             return self.failure(command, error, "The result could not be encoded.\n")
 
     def failure(self, command: Command, error: BaseException, note: str = "") -> Reply:
-        """Only SystemExit gets through, and ends the rank."""
+        """SystemExit gets through, and ends the rank. So does the loss of its device."""
         if isinstance(error, SystemExit):
             raise error
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        if is_fatal(error):
+            die_of(f"the device cannot be used again, after\n{trace}")
         original: Body = b""
         with contextlib.suppress(Exception):
             original = to_body(_dump_error(error), self._outgoing)
         if isinstance(error, bdb.BdbQuit):
             note += NO_TERMINAL
-        trace = "".join(traceback.format_exception(error)).rstrip()
         summary = _summary(traceback.format_exception_only(error))
         text = f"{summary}\n\nIn {self._name}:\n{note}{trace}"
         status = SECONDARY if _is_broken_collective(error, trace) else FAILURE

@@ -22,6 +22,7 @@ from ..broadcast import (
     _open_store as open_store,
 )
 from ..process import (
+    forget_launcher,
     leave_a_jobs_sigterm_to_the_owner,
     memory_file,
     set_title,
@@ -69,7 +70,7 @@ class Rank:
         lend_terminal_to_breakpoints(plan.label(self.rank))
         redirect_output(fds[-3:])
         set_title(f"safeproc-rank{self.rank} {plan.name}")
-        worker._forget_launcher()
+        forget_launcher()
         update_environment(plan.env[self.rank])
         incoming, outgoing = ArenaReader(fds.owner_arena), Arena(fds.own_arena)
         link = Link(plan.name, self.rank, fds.commands, fds.replies, incoming, outgoing)
@@ -95,13 +96,9 @@ class Rank:
             return Peers(rank, size, size)
         store = _open_store(store_fd, rank, plan.start_timeout)
         if plan.process_group:
-            # NCCL refuses two ranks on one GPU, and all ranks need the same backend.
-            if plan.hides_devices:
-                own_gpus = exchange_places(store, rank, size, "local", device)[1]
-            else:
-                own_gpus = len({d for d in plan.devices if d.type == "cuda"}) == size
+            own_gpus = exchange_places(store, rank, size, "local", device)[1]
             with gloo_at(_LOOPBACK):
-                worker._join_group(me, None if own_gpus else "gloo", store=store)
+                worker._join_group(me, own_gpus, store)
         return Peers(rank, size, size, store if size > 1 else None, _LOOPBACK)
 
 

@@ -5,13 +5,19 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import functools
 import queue
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
+import torch
+
 from ..errors import DeadlineError, RemoteError, SafeprocError
+from ..process import accelerator_module
+from ..tensors import _accelerator_type as accelerator_type
 from ._bodies import decode
 from ._call import Call, Outcome
 from ._interrupts import InterruptibleFuture
@@ -21,10 +27,31 @@ from ._work_queue import WorkQueue
 END = object()  # the value that follows a stream's last item
 
 
+def _decode_result(body: Any, device: torch.device | None) -> Any:
+    """Warns if that is what starts the accelerator here, which can happen only once."""
+    if device is not None or type(body) is int or (is_started := _start_check())():
+        return decode(body, device)
+    value = decode(body)
+    if is_started():
+        text = (
+            f"a result's tensor has started {accelerator_type()} in this process, which takes "
+            "memory on its current device and rules out later forks; choose where results land "
+            'with options(device="cpu")'
+        )
+        with contextlib.suppress(RuntimeWarning):  # as an error, it would cost the result
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+    return value
+
+
+@functools.cache
+def _start_check() -> Callable[[], bool]:
+    return getattr(accelerator_module(), "is_initialized", lambda: True)
+
+
 def error_of(outcome: Outcome) -> BaseException | None:
     if outcome.error is not None and outcome.cause:
         with contextlib.suppress(Exception):  # the text has it all
-            outcome.error.__cause__ = cause = decode(outcome.cause)
+            outcome.error.__cause__ = cause = decode(outcome.cause, torch.device("cpu"))
             if isinstance(cause, SafeprocError) and cause.incomplete:
                 outcome.error.incomplete = True  # type: ignore[attr-defined]
     return outcome.error
@@ -39,6 +66,7 @@ class Receiver:
     def __init__(self, call: Call, single: bool) -> None:
         call.receiver = self
         self._method, self._is_stream = call.method, call.is_stream
+        self._device = call.device
         self._ranks = call.ranks if call.reply == ALL_RANKS else (call.reply,)
         self._single = single or call.reply != ALL_RANKS
 
@@ -57,7 +85,7 @@ class Receiver:
         values = []
         try:
             for body in outcome.bodies:
-                values.append(decode(body))
+                values.append(_decode_result(body, self._device))
         except Exception as cause:
             rank = self._ranks[len(values)]
             text = f"rank {rank}'s result of {self._method} could not be decoded here: {cause!r}"

@@ -12,6 +12,7 @@ from ._guard import fork_guard, install_fork_guard, is_pinned
 from ._hazards import Hazard, fork_hazards
 from ._helper import never_started
 from ._host import missing_features
+from ._launchers import forget_launcher, launcher_variable
 from ._lifeline import tie_forks_to_this_process
 from ._openmp import can_release, loaded_pools, openmp_runtimes
 from ._portable import reduce_portably
@@ -27,7 +28,7 @@ from ._seeding import (
 )
 from ._settings import log_levels, loggers, set_log_levels
 from ._sigterm import leave_a_jobs_sigterm_to_the_owner
-from ._stacks import StackFile, write_stacks_to
+from ._stacks import StackFile, die_of, write_stacks_to
 from ._start import METHODS, checked_method, choose_method, start
 from ._system import (
     TRIMMER_THREAD,
@@ -61,12 +62,15 @@ __all__ = [
     "cpu_quota",
     "cpu_share",
     "describe_exit",
+    "die_of",
+    "forget_launcher",
     "fork_guard",
     "fork_hazards",
     "has_ended",
     "install_fork_guard",
     "is_pinned",
     "is_stopped",
+    "launcher_variable",
     "leave_a_jobs_sigterm_to_the_owner",
     "libc",
     "loaded_pools",

@@ -15,13 +15,17 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
+from ._child import flush_output
 from ._proc import cpu_seconds, is_stopped
 from ._system import STACKS_THREAD
 
-_END = "\f"
+_END, _FATAL_HEADING = "\f", "Fatal error"
 _GIL_SECONDS, _BUSY_SECONDS, _SIGNAL_SECONDS = 0.3, 2.0, 0.5
 _POLL_SECONDS, _SETTLE_SECONDS = 0.005, 0.05
+
+_file = 2
 
 
 def write_stacks_to(fd: int, requests: int) -> None:
@@ -35,9 +39,17 @@ def write_stacks_to(fd: int, requests: int) -> None:
                 faulthandler.dump_traceback(fd)
                 os.write(fd, _END.encode())
 
-    faulthandler.enable(fd)
+    global _file
+    faulthandler.enable(_file := fd)
     faulthandler.register(signal.SIGURG, fd)  # which does nothing where it has no handler
     threading.Thread(target=answer, name=STACKS_THREAD, daemon=True).start()
+
+
+def die_of(reason: str) -> NoReturn:
+    """End at once, and leave the reason where the watcher looks for a crash."""
+    flush_output()
+    os.write(_file, f"\n{_FATAL_HEADING}: {reason}".encode(errors="replace"))
+    os._exit(os.EX_SOFTWARE)
 
 
 class StackFile:
@@ -77,8 +89,9 @@ class StackFile:
         return collect
 
     def crash_report(self) -> str:
-        _, heading, stacks = self._read(0).rpartition("Fatal Python error")
-        return heading and heading + stacks.partition("\nExtension modules")[0].rstrip()
+        text = self._read(0)
+        start = max(text.rfind("Fatal Python error"), text.rfind(_FATAL_HEADING))
+        return text[start:].partition("\nExtension modules")[0].rstrip() if start >= 0 else ""
 
     def _await_end(self, start: int, deadline: float) -> str:
         while _END not in (text := self._read(start)) and time.monotonic() < deadline:

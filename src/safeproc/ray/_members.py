@@ -85,5 +85,5 @@ def join(
     worker._publish(dataclasses.replace(me, local_rank=index), siblings)
     if make_group:
         with broadcast._gloo_at(node.address):
-            worker._join_group(me, None if own_gpus else "gloo", store=store)
+            worker._join_group(me, own_gpus, store)
     return store, nodes

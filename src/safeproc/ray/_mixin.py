@@ -76,7 +76,7 @@ def _entering(method: Callable[..., Any]) -> Callable[..., Any]:
 def _enter() -> None:
     """The current GPU belongs to a thread, and a threaded actor has many."""
     if not hasattr(_thread, "entered"):
-        from .. import worker
+        from ..tensors import _select_device as select_device
 
-        worker._select(_bootstrap_once().device)
+        select_device(_bootstrap_once().device)
         _thread.entered = True

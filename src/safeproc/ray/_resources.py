@@ -47,12 +47,12 @@ def assigned_device(device: Any = None) -> torch.device:
 def bootstrap_actor(device: Any = None, threads: int | None = None) -> Worker:
     """Become a lone worker."""
     from .. import worker
-    from ..process import seed_globals
+    from ..process import launcher_variable, seed_globals
 
     prepare_process()
     agree_with_rays_pickler()
     if threads is None:  # Ray sets this variable from the CPUs, unless the user has set it
-        threads = worker._variable("threads", 1)
+        threads = launcher_variable("threads", 1)
     # A seed in a module that all actors import would give them one stream.
     seed_globals(os.urandom(64))
     return worker._become(0, 1, 0, assigned_device(device), None, max(threads, 1))

@@ -14,5 +14,7 @@ _Device = _devices.Device
 _accelerator_type = _devices.accelerator_type
 _is_capturing = _devices.is_capturing
 _within_range = _overflow.within_range
+_bind_process, _bind_thread = _devices.bind_process, _devices.bind_thread
+_select_device = _devices.select_device
 _kind_of = _devices.kind_of
 _resolve_device = _devices.resolve_device

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 import numbers
+import os
+import sys
+import threading
 from typing import Any
 
 import torch
@@ -11,6 +14,8 @@ import torch
 Device = str | int | torch.device
 
 _CPU = torch.device("cpu")
+_home: tuple[torch.device, int] | None = None  # a worker's device, and its pid
+_thread = threading.local()
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -30,10 +35,42 @@ def resolve_device(device: Device) -> torch.device:
     if not count:
         raise _refusal(device, f"this process has no {kind or 'accelerator'} device")
     if index is None:
+        bind_thread()
         index = module.current_device() if hasattr(module, "current_device") else 0
     if not 0 <= index < count:
         raise _refusal(device, "the index is out of range")
     return torch.device(kind, index)
+
+
+def select_device(device: torch.device) -> None:
+    """Make it this thread's current one."""
+    _thread.is_bound = True
+    if device.type not in ("cpu", "meta"):
+        module = torch.get_device_module(device.type)
+        getattr(module, "set_device", torch.accelerator.set_device_index)(device.index)
+
+
+def bind_process(device: torch.device) -> None:
+    """The current device belongs to a thread, and a new one starts on device 0 whatever this is."""
+    global _home
+    select_device(device)
+    is_first, _home = _home is None, (device, os.getpid()) if device.index or _home else None
+    if is_first and _home:
+        usual = threading.getprofile()
+
+        def at_first_call(*_: object) -> None:
+            sys.setprofile(usual)
+            bind_thread()
+
+        threading.setprofile(at_first_call)  # the only hook that runs in each new thread
+
+
+def bind_thread() -> None:
+    """Once in each thread. One that has left device 0 has made a choice of its own."""
+    if _home and not hasattr(_thread, "is_bound") and _home[1] == os.getpid():
+        _thread.is_bound, device = True, _home[0]
+        if device.index and not torch.get_device_module(device.type).current_device():
+            select_device(device)
 
 
 def kind_of(device: Device) -> str:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ...codec import _region_of as region_of, _view_of as view_of
 from .._channel import Channel
 from .._device import transfer
+from .._device_job import Job
 from .._packed import Packed, is_flat
-from .._transport import EVERYONE, Into, Outgoing, delivery_order
+from .._transport import EVERYONE, delivery_order
 from ._offer import Box, Entry
 from ._plan import Piece, Round, Route, device_hops
 
-Exchange = Callable[[Outgoing, Into], object]
+if TYPE_CHECKING:
+    from ._session import Session
+
 TensorsOf = Callable[[str], Sequence[torch.Tensor]]
 
 
@@ -32,7 +35,9 @@ class OwnPiece(NamedTuple):
     dtype: torch.dtype
 
 
-OwnRound = list[tuple[Route, list[OwnPiece]]]
+class OwnRound(NamedTuple):
+    routes: list[tuple[Route, list[OwnPiece]]]
+    on_device: bool  # whether any rank has a transfer there
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -40,7 +45,11 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def own_part(plan: list[Round], rank: int, size: int, entries: dict[str, Entry]) -> list[OwnRound]:
+def own_part(
+    plan: list[Round], rank: int, size: int, entries: dict[str, Entry], for_function: bool
+) -> list[OwnRound]:
+    """Rounds that stay on devices become one, so that the host runs ahead of their transfers."""
+
     def own(piece: Piece) -> OwnPiece:
         boxes = entries[piece.key].boxes
         index = 0 if len(boxes) == 1 else [*map(piece.box.overlaps, boxes)].index(True)
@@ -52,7 +61,15 @@ def own_part(plan: list[Round], rank: int, size: int, entries: dict[str, Entry])
         ours = (each for each in routes if rank == each.sender or rank in each.receivers)
         return sorted(ours, key=lambda each: delivery_order(each.sender, each.receivers, size))
 
-    return [[(route, [*map(own, each[route])]) for route in in_order(each)] for each in plan]
+    rounds: list[OwnRound] = []
+    for each in plan:
+        routes = [(route, [*map(own, each[route])]) for route in in_order(each)]
+        on_device = [route.on_device for route in each]
+        if all(on_device) and not for_function and rounds and rounds[-1].on_device:
+            rounds[-1].routes.extend(routes)
+        else:
+            rounds.append(OwnRound(routes, any(on_device)))
+    return rounds
 
 
 @functools.lru_cache(1024)
@@ -66,19 +83,24 @@ def _place(inner: Box, outer: Box) -> tuple[tuple[slice, ...] | None, int]:
 
 
 @torch.inference_mode()  # the only mode that may write to every tensor
-def move(channel: Channel, routes: OwnRound, tensors_of: TensorsOf, exchange: Exchange) -> None:
+def move(session: Session, own: OwnRound, tensors_of: TensorsOf) -> None:
     """One round. Its exchange also shows that no rank has given up before a device transfer."""
-    outgoing, into, on_device = {}, {}, []
-    for route, pieces in routes:
+    channel, outgoing, into, on_device = session.channel, {}, {}, []
+    for route, pieces in own.routes:
         if route.on_device:
-            on_device.append((route, [_packed(piece, tensors_of) for piece in pieces]))
+            on_device.append((route, pieces))
         elif route.sender == channel.rank:
             outgoing[route.receivers] = [_buffer(piece, tensors_of) for piece in pieces]
         else:
             into[route.sender, route.receivers] = [_buffer(piece, tensors_of) for piece in pieces]
-    exchange(outgoing, into)
-    for route, parts in on_device:
-        _move_on_device(channel, route, parts)
+    session.exchange(outgoing, into)
+
+    def move_on_device(job: Job) -> None:
+        for route, pieces in on_device:
+            _move_on_device(job, channel, route, [_packed(piece, tensors_of) for piece in pieces])
+
+    if own.on_device:
+        session.run_on_device(move_on_device)
 
 
 def _packed(piece: OwnPiece, tensors_of: TensorsOf) -> Packed:
@@ -96,9 +118,8 @@ def _buffer(piece: OwnPiece, tensors_of: TensorsOf) -> Any:
     return view_of(region_of(tensor))[piece.start * itemsize : piece.stop * itemsize]
 
 
-def _move_on_device(channel: Channel, route: Route, parts: list[Packed]) -> None:
-    me, group = channel.rank, channel.members.group()
-    device = torch.empty(0, device=channel.device()).device  # with its index
+def _move_on_device(job: Job, channel: Channel, route: Route, parts: list[Packed]) -> None:
+    me, device = channel.rank, job.device
     flats, staged = [], []
     for part in parts:
         if part.tensor.device == device and is_flat(part.tensor, part.dtype):
@@ -109,10 +130,10 @@ def _move_on_device(channel: Channel, route: Route, parts: list[Packed]) -> None
     for part, flat in staged if me == route.sender else ():
         part.pack(flat.view(part.dtype))
     if len(route.receivers) == channel.size - 1:
-        transfer(group, flats, route.sender, EVERYONE)
+        transfer(job, flats, route.sender, EVERYONE)
     else:
         for hop in device_hops(route, channel.hosts):
             if me in hop:
-                transfer(group, flats, *hop)
+                transfer(job, flats, *hop)
     for part, flat in staged if me != route.sender else ():
         part.unpack(flat.view(part.dtype))

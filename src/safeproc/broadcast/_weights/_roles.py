@@ -29,7 +29,7 @@ def send(
         )
         offer = Offer(SENDER, manifest.entries, bucket_bytes, not (is_first and is_last))
         for routes in session.agree(offer, manifest, is_last, version).rounds:
-            move(session.channel, routes, manifest.tensors.__getitem__, session.exchange)
+            move(session, routes, manifest.tensors.__getitem__)
         is_first = False
         del manifest  # before the source makes its next tensors
     session.exchange({})
@@ -79,7 +79,7 @@ class Receiver:
     def _write(self, session: Session, routes: OwnRound, manifest: Manifest) -> None:
         had_begun, self.has_begun = self.has_begun, True
         try:
-            move(session.channel, routes, manifest.tensors.__getitem__, session.exchange)
+            move(session, routes, manifest.tensors.__getitem__)
         except InStepError:  # which comes in place of the round's bytes
             self.has_begun = had_begun
             raise
@@ -130,8 +130,8 @@ def _whole_tensors(session: Session, plan: OwnPlan) -> Iterator[tuple[str, torch
     channel, tensors = session.channel, dict[str, list[torch.Tensor]]()
     last_rounds = {
         piece.key: index
-        for index, routes in enumerate(plan.rounds)
-        for _, pieces in routes
+        for index, own in enumerate(plan.rounds)
+        for _, pieces in own.routes
         for piece in pieces
     }
     ties = collections.defaultdict(list)  # only the first of each travels
@@ -151,10 +151,10 @@ def _whole_tensors(session: Session, plan: OwnPlan) -> Iterator[tuple[str, torch
                 yield plan.written[key].name, tensor if key == keys[-1] else tensor.clone()
 
     yield from complete(0)
-    for index, routes in enumerate(plan.rounds):
-        keys = {piece.key for _, pieces in routes for piece in pieces} - tensors.keys()
+    for index, own in enumerate(plan.rounds):
+        keys = {piece.key for _, pieces in own.routes for piece in pieces} - tensors.keys()
         tensors.update(session.or_fail_all(lambda: {k: new(plan.written[k]) for k in keys}))  # noqa: B023
-        move(channel, routes, tensors.__getitem__, session.exchange)
+        move(session, own, tensors.__getitem__)
         yield from complete(index + 1)
 
 

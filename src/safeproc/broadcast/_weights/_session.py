@@ -15,7 +15,8 @@ import torch
 from ...codec import _as_bits as as_bits
 from ...errors import BroadcastError
 from .. import _call
-from .._channel import Channel, gather_plain
+from .._channel import Channel
+from .._device_job import Job
 from .._packed import Packed, as_bytes
 from .._transport import Into, Outgoing, Transport
 from ._manifest import Manifest
@@ -66,6 +67,9 @@ class Session:
     def exchange(self, outgoing: Outgoing, into: Into | None = None) -> None:
         _call.exchange(self.channel, *self._call, outgoing, into)
 
+    def run_on_device(self, action: Callable[[Job], object]) -> None:
+        _call.run_on_device(self.channel, *self._call, action)
+
     def agree(
         self, offer: Offer, manifest: Manifest, is_last: bool = True, version: Any = None
     ) -> OwnPlan:
@@ -95,11 +99,7 @@ class Session:
         return plan
 
     def _gather(self, value: object) -> list[Any]:
-        transport, tag, deadline = self._call
-        values = gather_plain(transport, tag, self.channel.rank, value, deadline)
-        if values is None:
-            raise _call.explain(self.channel, *self._call)
-        return values
+        return _call.gather(self.channel, *self._call, value)
 
     def _make_plan(self, digests: tuple[bytes, ...]) -> OwnPlan:
         channel, me = self.channel, self.channel.rank
@@ -122,7 +122,7 @@ class Session:
         except MismatchError as error:
             raise self._mismatch(error) from None
         written = matched.written.get(me, {})
-        rounds = own_part(plan, me, channel.size, offers[me].entries | written)
+        rounds = own_part(plan, me, channel.size, offers[me].entries | written, for_function)
         pairs = matched.must_be_equal[me] if matched.must_be_equal else None
         return OwnPlan(rounds, written, pairs, len(matched.held) + len(plan) + 64)
 

@@ -1,42 +1,23 @@
-"""CUDA tensors on NCCL-only, mixed and gloo-only groups.
+"""Device tensors in groups with a device's backend, with gloo, and with both."""
 
-With too few GPUs, ranks share one, and NCCL is told that they are on different hosts.
-"""
-
-import os
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 from codec.kinds import UNQUANTIZED, Box, Wrapper, all_bytes, assert_same, ramp
+from devices.groups import GROUPS, all_finish
 
 import safeproc
-from safeproc import BroadcastError, broadcast
+from safeproc import BroadcastError, broadcast, rng
 
-from harness import run_ranks
-
-pytestmark = pytest.mark.gpu
-BACKENDS = ["nccl", "cpu:gloo,cuda:nccl", "gloo"]
 LARGE = 40 << 20  # more than one bucket
 
 
-def on_gpus(backend, work, size=2):
-    def main(rank, store):
-        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        if torch.cuda.device_count() < size:
-            os.environ["NCCL_HOSTID"] = f"host{rank}"
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        work(rank, torch.device("cuda", torch.cuda.current_device()))
-        torch.cuda.synchronize()
-        return "done"
-
-    assert run_ranks(main, size, init=False) == ["done"] * size
-
-
-@pytest.mark.parametrize("transport", ["auto", "group"])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_mixed_payload_lands_on_the_receivers_device(backend, transport):
+@pytest.mark.parametrize(
+    ("group", "transport"), [("device", "group"), *((group, "auto") for group in GROUPS)]
+)
+def test_a_mixed_payload_lands_on_the_receivers_device(kind, group, transport):
     def work(rank, device):
         options = {"transport": transport}
         raw = all_bytes(torch.complex128).view(torch.uint8)
@@ -68,9 +49,14 @@ def test_a_mixed_payload_lands_on_the_receivers_device(backend, transport):
         assert rank == 0 or gathered[0].tolist() == [0] * 3
         assert broadcast.scatter_object([ours, ours + 7], **options).tolist() == [7 * rank] * 3
         assert broadcast.broadcast_object(ours, device="cpu", **options).is_cpu == bool(rank)
-        assert broadcast.broadcast_object(ramp(2), device="cuda", **options).is_cuda == bool(rank)
+        assert broadcast.broadcast_object(ramp(2), device=kind, **options).is_cpu != bool(rank)
         with pytest.raises(BroadcastError, match="disagree"):
             broadcast.broadcast_object(ours, rank, **options)
+
+        objects = [ours + 5, "text"]
+        (broadcast.recv_object_list if rank else broadcast.send_object_list)(objects, 1 - rank)
+        assert objects[0].device == device and objects[0].tolist() == [5] * 3
+        rng.assert_in_sync(rng.generator(0))
 
         matrix = torch.full((5, 3), float(rank), device=device)
         tree = [matrix[:, 1], sent["large"], ramp(3) + rank, ours.cpu() if rank else ours]
@@ -78,11 +64,12 @@ def test_a_mixed_payload_lands_on_the_receivers_device(backend, transport):
         assert matrix.tolist() == [[rank, 0, rank]] * 5 and not tree[1].any()
         assert tree[2].tolist() == [1, 2, 3] and tree[3].tolist() == [0] * 3
 
-    on_gpus(backend, work)
+    all_finish(kind, group, work)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_transfers_are_ordered_with_the_callers_stream(backend):
+@pytest.mark.gpu
+@pytest.mark.parametrize("group", GROUPS[1:])
+def test_transfers_are_ordered_with_the_callers_stream(group):
     def work(rank, device):
         broadcast.broadcast_object(torch.ones(1, device=device))  # connecting would synchronize
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -98,49 +85,46 @@ def test_transfers_are_ordered_with_the_callers_stream(backend):
                 else:
                     assert all((tensor == 1).all() for tensor in got)
 
-    on_gpus(backend, work)
+    all_finish("cuda", group, work)
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:2])
-def test_device_bytes_do_not_pass_through_the_host(backend):
-    class HostCopies(torch.utils._python_dispatch.TorchDispatchMode):
-        largest = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and result.is_cpu:
-                self.largest = max(self.largest, result.nbytes)
-            return result
-
+@pytest.mark.parametrize("group", GROUPS)
+def test_buckets_and_what_passes_through_the_host(toy, group):
     def work(rank, device):
+        broadcast.auto_transport()
+        seen, sizes = sys.modules["toy_device"], getattr(dist.group.WORLD, "sizes", [])
         tensors = [torch.ones(size, device=device) for size in (100_000, 100_000, LARGE // 4)]
-        with HostCopies() as seen:
-            broadcast.broadcast_into(broadcast.broadcast_object(tensors))
-            assert seen.largest < 100_000
-            tensors[0].cpu()
-            assert seen.largest == tensors[0].nbytes  # the control
+        sizes.clear()
+        broadcast.broadcast_object(tensors)
+        assert seen.used == {device.index}
+        if group == "gloo":
+            assert rank == 1 or seen.to_host == [LARGE]
+        else:
+            assert sorted(sizes) == [800_000, LARGE]
+            broadcast.broadcast_into(tensors)
+            assert seen.to_host[0] < 100_000
 
-    on_gpus(backend, work)
+    all_finish(toy, group, work)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_no_context_is_made_on_another_ranks_gpu(backend):
-    if torch.cuda.device_count() < 2:
+@pytest.mark.gpu
+def test_no_context_is_made_on_another_ranks_gpu(gpu_count):
+    if gpu_count < 2:
         pytest.skip("needs two CUDA devices")
 
     def work(rank, device):
         model = torch.nn.Linear(4, 4, device=device)
         for src in (0, 1):
             got, stream = broadcast.broadcast_object((model, torch.Generator(device)), src)
-            assert got.weight.device == device and stream.device.index in (None, rank)
+            assert got.weight.device == device and stream.device.index in (None, device.index)
             broadcast.broadcast_into(model, src)
-        assert [torch._C._cuda_hasPrimaryContext(n) for n in (0, 1)] == [rank == 0, rank == 1]
+        assert [*filter(torch._C._cuda_hasPrimaryContext, range(gpu_count))] == [device.index]
 
-    on_gpus(backend, work)
+    all_finish("cuda", "mixed", work)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_sharded_weights_go_from_device_to_device(backend):
+@pytest.mark.parametrize("group", GROUPS[1:])
+def test_sharded_weights_go_from_device_to_device(kind, group):
     def work(rank, device):
         whole = torch.arange(3_000_000.0, device=device).remainder(251).view(1000, -1)
         index, taken = rank % 2, {}
@@ -155,18 +139,18 @@ def test_sharded_weights_go_from_device_to_device(backend):
         broadcast.receive_weights({"w": shard, "b": bias})
         assert columns.float().equal(whole.chunk(2, 1)[index]) and bias.to(device).equal(whole[0])
         broadcast.receive_weights(taken.update)
-        assert taken["w"].is_cuda == (backend != "gloo") and taken["w"].to(device).equal(whole)
+        assert taken["w"].is_cpu == (group == "gloo") and taken["w"].to(device).equal(whole)
 
-    on_gpus(backend, work, size=4)
+    all_finish(kind, group, work, size=4)
 
 
+@pytest.mark.gpu
 def test_a_joined_group_has_nccl_if_each_member_has_its_own_gpu(tmp_path):
     def work(rank, device):
         weight = torch.full((1 << 20,), float(rank), device=device)
         group = safeproc.join(f"file://{tmp_path}/weights", rank, 2)
-        own_gpus = torch.cuda.device_count() > 1
-        assert broadcast._channel_of(group).device_type == ("cuda" if own_gpus else None)
+        assert broadcast._channel_of(group).device_type == "cuda"
         (broadcast.receive_weights if rank else broadcast.send_weights)({"w": weight}, group)
         assert not weight.any()
 
-    on_gpus("gloo", work)
+    all_finish("cuda", "gloo", work)

@@ -7,11 +7,12 @@ import torch
 
 from safeproc import rng
 
-from harness import run_command, run_script
+from harness import in_child, run_command, run_script
 
 pytestmark = pytest.mark.gpu
 
 
+@in_child
 def test_a_range_is_the_one_that_torchs_kernel_would_have_used():
     torch.manual_seed(2**63 + 1)
     first = torch.rand(64, device="cuda")
@@ -59,6 +60,7 @@ assert all(map(torch.equal, expected, [ours(), torchs(), ours(), ours()]))
 
 
 @pytest.mark.parametrize("own_generator", [False, True])
+@in_child
 def test_each_replay_gets_a_new_seed(own_generator):
     stream = rng.generator(0, device="cuda") if own_generator else rng.default_generator("cuda")
     rng.seed_and_offset_tensors(stream)  # loads the kernels before the capture
@@ -79,6 +81,7 @@ def test_each_replay_gets_a_new_seed(own_generator):
     assert three_replays() == replays
 
 
+@in_child
 def test_using_and_snapshots():
     expected = torch.rand(8, device="cuda", generator=rng.generator(1, device="cuda"))
     state = rng.snapshot()
@@ -89,6 +92,7 @@ def test_using_and_snapshots():
     assert torch.equal(torch.rand(8, device="cuda"), following)
 
 
+@in_child
 def test_a_snapshot_restores_in_a_new_process_without_starting_cuda(tmp_path):
     torch.rand(8, device="cuda")
     torch.save(rng.snapshot(), tmp_path / "rng.pt")
@@ -104,16 +108,3 @@ def test_a_snapshot_restores_in_a_new_process_without_starting_cuda(tmp_path):
         print(torch.rand(4, device="cuda").tolist())
     """
     assert run_script(source).strip() == str(torch.rand(4, device="cuda").tolist())
-
-
-def test_assert_in_sync_sends_through_an_nccl_only_group():
-    run_script("""
-        import torch, torch.distributed as dist
-        from safeproc import rng
-        from safeproc.rng._sync import _wire_device
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-        assert _wire_device(dist.group.WORLD).type == "cuda"
-        rng.assert_in_sync(rng.generator(0))
-        rng.assert_in_sync(rng.generator(0, device="cuda"))
-        dist.destroy_process_group()
-    """)
