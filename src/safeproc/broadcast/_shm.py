@@ -13,6 +13,7 @@ import math
 import mmap
 import operator
 import os
+import pathlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -36,23 +37,23 @@ class Address(NamedTuple):
     pid: int
     birth: int | None
     fd: int
-    inode: int
+    name: str  # random, since two like sandboxes have the same numbers
     cpus: int  # a bit for each that the process may run on
 
 
 def host_key() -> object:
     """Equal for processes that may be able to share memory."""
-    with open("/proc/sys/kernel/random/boot_id") as boot:
-        namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-        return boot.read(), *namespaces, os.geteuid()
+    boot = pathlib.Path("/proc/sys/kernel/random/boot_id")  # which gVisor lacks
+    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+    return boot.read_text() if boot.exists() else os.uname().nodename, *namespaces, os.geteuid()
 
 
 def new_address() -> Address:
     """Of this process and an empty memory file, which the caller closes once all have attached."""
     pid = int(os.readlink("/proc/self"))  # not getpid: /proc may belong to an outer namespace
     birth, cpus = _birth_time(pid), sum(1 << cpu for cpu in os.sched_getaffinity(0))
-    fd = memory_file("broadcast")
-    return Address(pid, birth, fd, os.fstat(fd).st_ino, cpus)
+    name = f"broadcast-{os.urandom(8).hex()}"
+    return Address(pid, birth, memory_file(name), name, cpus)
 
 
 def _birth_time(entry: int) -> int | None:
@@ -114,7 +115,7 @@ class Host:
         reserve_standard_streams()
         fd = os.open(f"/proc/{leader.pid}/fd/{leader.fd}", os.O_RDWR)  # only the same user may
         try:
-            if os.fstat(fd).st_ino != leader.inode:
+            if leader.name not in os.readlink(f"/proc/self/fd/{fd}"):
                 raise OSError(f"/proc/{leader.pid} is another process here")
             os.ftruncate(fd, size)
             mapping = mmap.mmap(fd, size)
