@@ -5,6 +5,7 @@ import concurrent.futures
 import copyreg
 import gc
 import pickle
+import signal
 import sys
 import threading
 import warnings
@@ -19,7 +20,7 @@ from hypothesis import given, settings
 from safeproc.codec import decode, encode
 from safeproc.codec._pickling import dump, load
 
-from harness import run_ranks
+from harness import python, run_command, run_ranks, run_script
 
 TENSORS, ARRAYS = kinds.tensors(), kinds.arrays() | kinds.ml_arrays()
 
@@ -211,6 +212,29 @@ def test_frames_can_be_collected_in_a_cycle():
         return "alive"
 
     assert run_ranks(work, 1, init=False) == ["alive"]
+
+
+def test_a_collection_may_start_when_what_a_reducer_made_ends():
+    source = """
+        import gc, io, pickle
+
+        class Collects:
+            def __del__(self):
+                gc.collect()
+
+        class Reduced:
+            def __reduce__(self):
+                return list, ([Collects() for _ in range(3)],)
+
+        {}
+    """
+    checked = {"PYTHONMALLOC": "debug"}  # so that a use after free always crashes
+    guarded = "from safeproc.codec import encode; encode(Reduced()); print('alive')"
+    assert run_script(source.format(guarded), env=checked) == "alive\n"
+    if sys.version_info[:3] == (3, 11, 7):  # as in 3.12.1 and 3.13.0; other releases may be mended
+        bare = "pickler = pickle.Pickler(io.BytesIO()); pickler.dump(Reduced()); pickler.memo = {}"
+        crashed = run_command(python(source.format(bare)), env=checked, check=False)
+        assert crashed.returncode == -signal.SIGSEGV
 
 
 def test_the_buffers_of_other_libraries_keep_their_places():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import io
 import pickle
@@ -34,7 +35,7 @@ _SIMPLE_DTYPES = {
 _NEXT_VIEW = pickle.PickleBuffer(bytearray(1))
 
 _Tensor, _strided = torch.Tensor, torch.strided
-_c_dump, _loads = pickle.Pickler.dump, pickle.loads
+_c_dump, _loads, _referents = pickle.Pickler.dump, pickle.loads, gc.get_referents
 
 
 def _host_tensor() -> None:
@@ -214,8 +215,11 @@ def dump(
         head = _PLAIN_START + chunks[0] if len(chunks) == 1 else b"".join([_PLAIN_START, *chunks])
         frames = (head,)
     if len(head) < _REUSE_LIMIT and not copied_globals:
+        # CPython frees the old memo's entries while its collector can still reach them. So none
+        # may end here, where its destructor or another thread could start a collection.
+        memoized = _referents(pickler)
         pickler.memo = _MEMO
-        del chunks[:]
+        del chunks[:], memoized
         _idle_picklers.append(parts)
     return frames
 
