@@ -84,8 +84,8 @@ def bootstrap(
     meets = world_size > 1 and not dist.is_initialized() and "MASTER_ADDR" in os.environ
     store = _meet(rank, world_size) if meets else None
     seen = _find_place(store, rank, world_size, device) if meets else _guess_place(rank, world_size)
-    local_rank = launcher_variable("local_rank", seen.local_rank)
-    siblings = launcher_variable("siblings", seen.siblings)
+    local_rank = launcher_variable("local_rank", seen.local_rank, (rank, world_size))
+    siblings = launcher_variable("siblings", seen.siblings, (rank, world_size))
     # A launcher that shows each rank one GPU has chosen for us.
     chosen = _pick_device(device, *((0, 1) if seen.has_own_gpu else (local_rank, siblings)))
     worker = _become(rank, world_size, local_rank, chosen, seed, _threads(threads, siblings))
@@ -122,10 +122,11 @@ def _find_place(store: Any, rank: int, size: int, device: Device | None) -> _Pla
 def _guess_place(rank: int, size: int) -> _Place:
     """With nobody to ask. A job that has more ranks than this host has GPUs may span hosts."""
     count = torch.accelerator.device_count()
-    local_rank = launcher_variable("local_rank", None)
+    local_rank = launcher_variable("local_rank", None, (rank, size))
     fits = local_rank is not None and local_rank < count
     may_hide = "TORCHELASTIC_RUN_ID" not in os.environ  # torchrun does not
-    hides = may_hide and any(name.endswith("_VISIBLE_DEVICES") for name in os.environ)
+    names = os.environ.keys() - {"NVIDIA_VISIBLE_DEVICES"}  # which is for a whole container
+    hides = may_hide and any(name.endswith("_VISIBLE_DEVICES") for name in names)
     return _Place(rank, min(size, count) if fits else size, count == 1 and hides)
 
 

@@ -1,5 +1,6 @@
 """Exceptions with constructors of their own, and code that a receiver cannot import by name."""
 
+import builtins
 import dataclasses
 import importlib.util
 import json
@@ -35,6 +36,17 @@ class Frozen(Exception):
     code: int
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted(Exception):
+    code: int
+    lock: object
+
+
+class BadAnswer(json.JSONDecodeError):
+    def __init__(self, answer):
+        super().__init__("bad answer", answer, 0)
+
+
 class Built(KeyError):
     def __new__(cls, first, second):
         return super().__new__(cls)
@@ -51,6 +63,7 @@ class Built(KeyError):
         Missing("x", tries=2),
         Frozen(code=4),
         Built(1, 2),
+        BadAnswer("{"),
         subprocess.CalledProcessError(returncode=1, cmd="ls"),
     ],
     ids=lambda error: type(error).__name__,
@@ -78,6 +91,29 @@ def test_a_remote_exception_keeps_all_but_what_cannot_be_pickled():
         engines.call("run", fail)
     cause = raised.value.__cause__
     assert (type(cause), cause.status) == (NeedsKeywords, 503) and "lock" in cause.lock
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it has no ExceptionGroup")
+def test_that_holds_for_slots_and_for_a_groups_members():
+    def fail():
+        raise builtins.ExceptionGroup("all", [Slotted(7, threading.Lock())])
+
+    with safeproc.launch(Probe) as engines, pytest.raises(safeproc.RemoteError) as raised:
+        engines.call("run", fail)
+    [member] = raised.value.__cause__.exceptions
+    assert (type(member), member.code) == (Slotted, 7) and "lock" in member.lock
+
+
+def test_a_module_whose_name_leads_to_another_file(tmp_path, monkeypatch):
+    for folder in ("meant", "other"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a_model.py").write_text(f"def home(): return {folder!r}")
+    monkeypatch.syspath_prepend(tmp_path / "other")
+    spec = importlib.util.spec_from_file_location("a_model", tmp_path / "meant/a_model.py")
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    with safeproc.launch(Probe, start_method="template") as engines:
+        assert engines.call("run", module.home) == ["meant"]
 
 
 def test_a_module_that_was_loaded_from_its_path(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from devices.groups import module_of, on_devices
 from safeproc import BroadcastError, DeadlineError, broadcast
 from safeproc.broadcast import _device_job
 
+from harness import wait_until
 from probes import strike
 
 FAULTS = {"death": lambda: strike("SIGKILL"), "stall": lambda: time.sleep(3600)}
@@ -58,6 +60,35 @@ def test_a_fault_in_a_transfer(kind, group, how, fault, is_first):
         return getattr(raised.value, "ranks", None) or [raised.value.rank]
 
     assert on_devices(kind, group, work)[0] == [1]
+
+
+def test_a_death_between_transfers_aborts_too(toy):
+    def work(rank, device):
+        share("object", device)
+        if rank == 1:
+            strike("SIGKILL")
+        with pytest.raises(BroadcastError, match="rank 1 is gone"):
+            share("object", device)
+        return dist.group.WORLD.is_aborted
+
+    assert on_devices(toy, "mixed", work) == [True, None]
+
+
+def test_a_communicator_that_is_made_too_late_writes_nothing(toy):
+    def work(rank, device):
+        group, weights = dist.group.WORLD, {"w": torch.full([1 << 19], rank, device=device)}
+        broadcast.broadcast_object(1)
+        store, gave_up = group.store, threading.Event()
+        group.store = types.SimpleNamespace(
+            set=lambda *args: (gave_up.wait(), store.set(*args)), check=store.check
+        )
+        with pytest.raises((DeadlineError, BroadcastError)):
+            (broadcast.send_weights if rank else broadcast.receive_weights)(weights, timeout=0.5)
+        gave_up.set()
+        wait_until(lambda: group.works and group.works[0].is_completed())
+        return group.sizes, weights["w"].cpu().unique().tolist()
+
+    assert on_devices(toy, "mixed", work) == [([1], [0]), ([1], [1])]
 
 
 def test_without_an_abort_the_group_cannot_be_destroyed(toy):

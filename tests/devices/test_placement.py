@@ -19,6 +19,8 @@ from safeproc import broadcast, rng
 from harness import run_command, run_ranks
 from probes import Probe
 
+ONE_TASK = {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_TASKS_PER_NODE": "1"}
+
 
 def as_owner(kind, work):
     [result] = run_ranks(lambda *_: (module_of(kind), work())[1], 1, init=False)
@@ -81,6 +83,22 @@ def test_with_no_meeting_a_local_rank_is_enough(toy):
         return str(safeproc.bootstrap().device)
 
     assert as_owner(toy, work) == "toy:1"
+
+
+@pytest.mark.parametrize(
+    ("variables", "device"),
+    [
+        ({f"SLURM_{name}": "0" for name in ("PROCID", "LOCALID")} | ONE_TASK, "toy:1"),
+        ({"TOY_DEVICES": "1", "NVIDIA_VISIBLE_DEVICES": "all"}, "cpu"),
+    ],
+    ids=["srun's lone task", "a container"],
+)
+def test_what_holds_for_all_ranks_does_not_put_them_on_one_device(toy, variables, device):
+    def work():
+        os.environ.update(variables)
+        return str(safeproc.bootstrap(1, 2).device)
+
+    assert as_owner(toy, work) == device
 
 
 def test_every_thread_is_on_the_workers_device(kind):
@@ -167,4 +185,4 @@ def test_launch_gives_each_rank_its_device_and_the_group_their_backend(toy):
         with launch(toy, world_size=2) as engines:
             return engines.call("run", share)
 
-    assert as_owner(toy, work) == [("toy:0", [12], {0}), ("toy:1", [12], {1})]
+    assert as_owner(toy, work) == [("toy:0", [1, 12], {0}), ("toy:1", [1, 12], {1})]

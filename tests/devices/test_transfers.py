@@ -100,7 +100,7 @@ def test_buckets_and_what_passes_through_the_host(toy, group):
         if group == "gloo":
             assert rank == 1 or seen.to_host == [LARGE]
         else:
-            assert sorted(sizes) == [800_000, LARGE]
+            assert sorted(sizes) == [1, 800_000, LARGE]  # the first makes the communicator
             broadcast.broadcast_into(tensors)
             assert seen.to_host[0] < 100_000
 

@@ -1,6 +1,7 @@
 """Tensors in the arguments, queues and pipes of `get_context`."""
 
 import multiprocessing
+import pickle
 import queue
 from concurrent.futures import ProcessPoolExecutor
 
@@ -89,3 +90,14 @@ def test_an_executors_dtypes_and_exceptions():
             return executor.submit(NeedsKeywords.throw).exception().status
 
     assert run_ranks(work, 1, init=False) == [404]
+
+
+def test_bytes_that_are_loaded_too_late_never_get_another_messages_tensor():
+    reader, writer = safeproc.get_context().Pipe()
+    with reader, writer:
+        for value in (1, 0):
+            writer.send(torch.full([2000], value))
+        first, second = reader.recv_bytes(), reader.recv_bytes()
+        with pytest.raises(pickle.UnpicklingError, match="before receiving again"):
+            pickle.loads(first)
+        assert not pickle.loads(second).any()

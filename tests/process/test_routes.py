@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import tempfile
+import textwrap
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import torch
 import safeproc
 from safeproc import rng
 
-from harness import run_script
+from harness import run_command, run_ranks, run_script
 from probes import Probe
 
 
@@ -72,6 +73,48 @@ def test_the_callers_settings(in_child):
         assert in_child(settings) == changed
     finally:
         change(*usual)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it has no fp32_precision")
+def test_the_callers_precision_by_torchs_newer_names(method):
+    def settings():
+        from torch.backends import cuda, cudnn
+
+        return cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, cuda.flash_sdp_enabled()
+
+    def owner(rank, store):  # a process of its own, since the old names never work again
+        from torch.backends import cuda, cudnn
+
+        cuda.matmul.fp32_precision, cudnn.conv.fp32_precision = "tf32", "ieee"
+        cuda.enable_flash_sdp(False)
+        with safeproc.launch(Probe, start_method=method) as engines:
+            return engines[0].call("run", settings)
+
+    assert run_ranks(owner, 1, init=False) == [("tf32", "ieee", False)]
+
+
+@pytest.mark.slow
+def test_the_scripts_definitions_have_their_names_and_source(method, tmp_path):
+    script = f"""
+        import inspect, multiprocessing, pickle, safeproc, sys
+        def square(n): return n * n
+        class Engine:
+            def work(self):
+                with safeproc.get_context("fork").Pool(1) as pool:
+                    nine = pool.apply(square, [3])
+                is_same = type(pickle.loads(pickle.dumps(self))) is Engine
+                return nine, is_same, inspect.getsource(Engine)[:12]
+            def spawn(self):
+                (child := multiprocessing.get_context("spawn").Process(target=int)).start()
+                child.join()
+                return child.exitcode
+        print("ran")
+        with safeproc.launch(Engine, start_method={method!r}) as engines:
+            print(*engines[0].call("work"))
+            assert {method!r} == "fork" or engines.call("spawn") == [0]
+    """
+    (path := tmp_path / "script.py").write_text(textwrap.dedent(script))
+    assert run_command([sys.executable, path]).stdout == "ran\n9 True class Engine\n"
 
 
 def test_its_own_forks_are_guarded(in_child):

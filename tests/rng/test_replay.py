@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from safeproc import rng
+from safeproc.rng import _replay
 
 
 def by_using(stream):
@@ -39,6 +40,34 @@ def test_a_generator_that_has_moved_on_is_refused(draw, reentrant, request):
     stream = rng.generator(0, request.node.name)
     with pytest.raises(RuntimeError, match="cannot rewind the generator"):
         gradient_is_right(lambda: draw(stream), reentrant)
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_an_earlier_pass_over_the_same_stream_hides_nothing(draw, reentrant):
+    earlier, stream = rng.generator(4), rng.generator(4)
+    for _ in range(3):
+        draw(earlier), torch.rand(1, generator=earlier)
+    with pytest.raises(RuntimeError, match="cannot rewind the generator"):
+        gradient_is_right(lambda: draw(stream) + torch.rand(1, generator=stream), reentrant)
+
+
+def test_a_block_that_draws_nothing_neither_fails_nor_hides(reentrant):
+    stream = rng.generator(5)
+
+    def idle():
+        with rng.using(stream):
+            return torch.ones(8)
+
+    assert gradient_is_right(idle, reentrant)
+    with pytest.raises(RuntimeError, match="cannot rewind the generator"):
+        gradient_is_right(lambda: by_using(stream) * idle(), reentrant)
+
+
+def test_old_draws_are_forgotten(reentrant, monkeypatch):
+    monkeypatch.setattr(_replay, "_KEPT_DRAWS", 4)
+    for request in range(20):
+        assert gradient_is_right(lambda n=request: by_using(rng.generator(6, n)), reentrant)
+    assert len(_replay._streams) <= 9
 
 
 @pytest.mark.parametrize("draw", DRAWS)

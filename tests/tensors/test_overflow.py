@@ -51,9 +51,47 @@ def test_what_fits_is_cast_as_torch_casts_it():
     assert result.equal(values.half()) and result.requires_grad
 
 
-def test_a_sparse_tensor_warns():
-    with pytest.warns(RuntimeWarning, match="become infinite"):
-        tensors.cast_floating(torch.tensor([0, 1e9]).to_sparse(), torch.float16)
+@pytest.mark.parametrize(
+    "make",
+    [torch.Tensor.to_sparse, lambda row: torch.nested.nested_tensor([row], layout=torch.jagged)],
+    ids=["sparse", "nested"],
+)
+def test_other_layouts_warn_at_the_callers_line(make):
+    with pytest.warns(RuntimeWarning, match="become infinite") as caught:
+        tensors.cast_floating({"deep": [make(torch.tensor([0, 1e9]))]}, torch.float16)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("transform", ["vmap", "make_fx", "compile"])
+def test_a_cast_whose_values_cannot_be_seen_clamps(transform):
+    def work(rank, store):
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def cast(values):
+            return tensors.cast_floating(values, torch.float16)
+
+        transformed = {
+            "vmap": lambda: torch.vmap(cast),
+            "make_fx": lambda: make_fx(cast)(torch.ones(2)),
+            "compile": lambda: torch.compile(cast, fullgraph=True, backend="eager"),
+        }[transform]()
+        return transformed(torch.tensor([1e9, 1])).tolist()
+
+    assert run_ranks(work, 1, init=False) == [[65504, 1]]
+
+
+@pytest.mark.slow
+def test_one_ranks_shard_is_clamped_with_no_collective():
+    def work(rank):
+        from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+
+        local = torch.tensor([torch.finfo(torch.float32).max if rank else 1])
+        terms = DTensor.from_local(local, init_device_mesh("cpu", (2,)), [Partial()])
+        return tensors.cast_floating(terms, torch.float16).to_local().item()
+
+    assert run_ranks(work) == [1, 65504]
 
 
 def test_a_weight_update():

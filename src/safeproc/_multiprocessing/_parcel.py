@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
+import pickle
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -16,30 +18,36 @@ from ..process import Descriptor, memory_file, reduce_portably
 
 class _Arrived(threading.local):
     descriptors: Sequence[Descriptor] = ()
+    token = b""
 
 
 _arrived = _Arrived()
 
 
-def expect(fds: Sequence[int]) -> None:
+def expect(fds: Sequence[int], token: bytes = b"") -> None:
     """For the next pickle that this thread loads. It takes them over."""
-    _arrived.descriptors = [*map(Descriptor, fds)]
+    _arrived.descriptors, _arrived.token = [*map(Descriptor, fds)], token
 
 
 @dataclasses.dataclass
 class _Passed:
+    token: bytes
     index: int
 
     def detach(self) -> int:
+        if self.token != _arrived.token:
+            raise pickle.UnpicklingError(
+                "this message's tensors came beside it, and are gone; use recv(), or load what "
+                "recv_bytes() gave in the same thread before receiving again"
+            )
         return _arrived.descriptors[self.index].detach()
 
 
 class Parcel:
     """It has the interface through which multiprocessing's reducers reach a new child."""
 
-    DupFd = _Passed
-
-    def __init__(self) -> None:
+    def __init__(self, token: bytes = b"") -> None:
+        self.token, self.DupFd = token, functools.partial(_Passed, token)
         self.fds: list[int] = []
         self.owners: list[object] = []  # keep the descriptors open
         self._file: _File | None = None
@@ -61,7 +69,7 @@ class Parcel:
         """For bytes that would fill a pipe. It is made at the first use."""
         if self._file is None:
             descriptor = Descriptor(memory_file("message"))
-            self._file = _File(descriptor, _Passed(self.duplicate_for_child(descriptor.fd)))
+            self._file = _File(descriptor, self.DupFd(self.duplicate_for_child(descriptor.fd)))
         return self._file
 
     def start_new_file(self) -> None:

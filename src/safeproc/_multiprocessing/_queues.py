@@ -16,6 +16,7 @@ from ..process import Descriptor, receive_descriptors, send_descriptors
 from ._parcel import Parcel, expect
 
 _HAS_DESCRIPTORS = b"\0safeproc: descriptors are waiting\0"  # pickle ignores what follows its end
+_TOKEN_SIZE = 8  # it ties the descriptors to their message
 
 
 class _Outgoing(threading.local):
@@ -28,7 +29,7 @@ _outgoing = _Outgoing()
 
 
 def _dumps(obj: Any) -> memoryview:
-    pickled = (parcel := Parcel()).dumps(obj)
+    pickled = (parcel := Parcel(os.urandom(_TOKEN_SIZE))).dumps(obj)
     _outgoing.parcel = parcel
     return pickled
 
@@ -58,14 +59,15 @@ class Connection(connection.Connection):
         if parcel and parcel.fds and self.writable:
             with self._side_socket() as side:
                 send_descriptors(side, parcel.fds)
-            buf = b"".join([buf, _HAS_DESCRIPTORS])
+            buf = b"".join([buf, parcel.token, _HAS_DESCRIPTORS])
         super().send_bytes(buf, offset, size)
 
     def recv_bytes(self, maxlength: int | None = None) -> bytes:
         message = super().recv_bytes(maxlength)
         if message.endswith(_HAS_DESCRIPTORS):
             with self._side_socket() as side:
-                expect(receive_descriptors(side))
+                end = -len(_HAS_DESCRIPTORS)
+                expect(receive_descriptors(side), message[end - _TOKEN_SIZE : end])
         return message
 
     @contextlib.contextmanager

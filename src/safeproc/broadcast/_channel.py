@@ -21,6 +21,7 @@ from ..errors import BroadcastError, DeadlineError, SafeprocError
 from ..shm import empty_pool
 from ..tensors import _accelerator_type as accelerator_type, _resolve_device as resolve_device
 from ._device import DeviceTransport
+from ._device_job import abort_if_connected
 from ._gloo import GROUP_TAG, HOSTS_TAG
 from ._groups import group_of_mesh
 from ._shm import Host, host_key, new_address
@@ -132,7 +133,13 @@ class Channel:
             )
 
     def fail(self, cause: BaseException) -> None:
-        """The ranks are out of step for good. Tell the others, so that they do not wait."""
+        """The ranks are out of step for good."""
+        self._leave(cause)
+        if self.device_type:
+            abort_if_connected(self.members.group())
+
+    def _leave(self, cause: BaseException) -> None:
+        """Tell the others, so that they do not wait."""
         if self.failure is None:
             name = self.names[self.rank]
             # A copy: the original's traceback would keep the group and the payload alive.
@@ -147,7 +154,7 @@ class Channel:
     def close(self) -> None:
         if os.getpid() == self._pid:
             name = self.names[self.rank]
-            self.fail(BroadcastError(f"rank {name} has left the group", name))
+            self._leave(BroadcastError(f"rank {name} has left the group", name))
             transports, self.transports = set(self.transports.values()), {}
             for transport in transports:
                 transport.close()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from .. import _private_torch as private
 from ..errors import SafeprocError
 from ..shm import allocate
-from ._device_job import Job, failure
+from ._device_job import Job, connections, failure
 from ._packed import as_bytes, fill
 from ._roll_call import BEAT_SECONDS, RollCall
 from ._transport import (
@@ -43,19 +43,18 @@ ROW_SIZE = 4096  # what each rank gives to the all-gather of headers
 
 def transfer(job: Job, flats: Sequence[torch.Tensor], sender: int, to: int) -> None:
     """Send or fill flat uint8 tensors of the same sizes on both sides, with no copy to the host."""
-    group = job.group
-    sending = group.rank() == sender
+    sending, connected = job.group.rank() == sender, connections.setdefault(job.group, set())
+    if flats and (route := to if to == EVERYONE else (sender, to)) not in connected:
+        # The first call may outlast an abort, so it must not have the caller's tensors.
+        _pass(job, flats[0].new_zeros(1), sender, to)
+        connected.add(route)
     for bucket in _buckets(flats):
         sizes = [len(flat) for flat in bucket]
         if len(bucket) == 1:
             block = bucket[0]
         else:
             block = torch.cat(bucket) if sending else bucket[0].new_empty(sum(sizes))
-        if to == EVERYONE:
-            _broadcast(job, block, sender)
-        else:
-            peer, operation = (to, group.send) if sending else (sender, group.recv)
-            job.launch(peer, operation, [block], peer, 0)
+        _pass(job, block, sender, to)
         if len(bucket) > 1 and not sending:
             private.copy_each(bucket, block.split(sizes))
 
@@ -76,10 +75,15 @@ def _buckets(flats: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         yield bucket
 
 
-def _broadcast(job: Job, block: torch.Tensor, sender: int) -> None:
-    options = dist.BroadcastOptions()
-    options.rootRank = sender
-    job.launch(EVERYONE, job.group.broadcast, [block], options)
+def _pass(job: Job, block: torch.Tensor, sender: int, to: int) -> None:
+    group = job.group
+    if to == EVERYONE:
+        options = dist.BroadcastOptions()
+        options.rootRank = sender
+        job.launch(EVERYONE, group.broadcast, [block], options)
+    else:
+        peer, operation = (to, group.send) if group.rank() == sender else (sender, group.recv)
+        job.launch(peer, operation, [block], peer, 0)
 
 
 class DeviceTransport:
@@ -160,7 +164,7 @@ class DeviceTransport:
                 staged = block.to(self._device)
             else:
                 staged = torch.empty(sum(map(len, pieces)), dtype=torch.uint8, device=self._device)
-            _broadcast(job, staged, sender)
+            _pass(job, staged, sender, EVERYONE)
             job.settle()
             if not sending:
                 scatter(staged.cpu().numpy().data, pieces)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,26 @@ _LONGEST_PAUSE_SECONDS = 0.02
 
 # How far a job has come. In the first, the device is still busy with the caller's earlier work.
 _QUEUED, _LAUNCHING, _LAUNCHED, _DONE = range(4)
+
+# For each group that has not been aborted, the senders and receivers that have been connected.
+connections: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
+
+
+def abort_if_connected(group: Any) -> None:
+    """For a failure between transfers, after which NCCL would wait for the lost rank as well."""
+    if group is not None and group in connections:
+        (thread := _abort_thread(group)).start()
+        thread.join(_ABORT_SECONDS)
+
+
+def _abort_thread(group: Any) -> threading.Thread:
+    return threading.Thread(None, _abort, "safeproc-abort", [group], daemon=True)
+
+
+def _abort(group: Any) -> None:
+    connections.pop(group, None)
+    with contextlib.suppress(AttributeError, RuntimeError):  # a backend that has no abort
+        group.abort()
 
 
 class Report(NamedTuple):
@@ -49,7 +70,7 @@ class Job:
             self._earlier_work = getattr(self._stream, "record_event", bool)()
         self._stage, self._ended = _LAUNCHING, threading.Event()
         self._in_flight: dict[int, Any] = {}
-        self._abort = threading.Thread(target=self._abort_group, name="safeproc-abort", daemon=True)
+        self._abort = _abort_thread(self.group)
         self._aborting = threading.Lock()
         self._thread = threading.Thread(None, self._run, "safeproc-device", [action], daemon=True)
 
@@ -83,7 +104,11 @@ class Job:
     def launch(self, communicator: int, operation: Callable[..., Any], *args: Any) -> None:
         """The stream waits for it, so it is ordered with the caller's work."""
         self._check_live()
-        (work := operation(*args)).wait()
+        work = operation(*args)
+        if self._aborting.locked():
+            _abort(self.group)  # again, since the call may have made a communicator after that
+            self._check_live()
+        work.wait()
         if not (self._is_host and work.is_completed()):
             self._in_flight[communicator] = work  # earlier ones have ended when this has
 
@@ -117,10 +142,6 @@ class Job:
             self.abort()  # at once, or NCCL's watchdog sees the error and ends the process
         finally:
             self._ended.set()
-
-    def _abort_group(self) -> None:
-        with contextlib.suppress(AttributeError, RuntimeError):  # a backend that has no abort
-            self.group.abort()
 
 
 def supervise(

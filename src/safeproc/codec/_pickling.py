@@ -156,18 +156,31 @@ class _StartPickler(_Pickler):
     def __init__(self, reduce: Callable[[Any], Any]) -> None:
         super().__init__()
         self._reduce = reduce
+        self.named: dict[str, Any] = {}  # the definitions of `__main__` that it has met
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = self._reduce(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
     def reduce_main_definition(self, definition: Any) -> None:
-        return None
+        if vars(sys.modules["__main__"]).get(name := definition.__qualname__) is definition:
+            self.named[name] = definition
+
+
+class _Start:
+    """`named` fills while `obj` is pickled, and so comes second."""
+
+    def __init__(self, obj: Any, named: dict[str, Any]) -> None:
+        self._args = obj, named
+
+    def __reduce__(self) -> Any:
+        return _rebuild.with_main_names, self._args
 
 
 def dump_for_start(obj: Any, reduce: Callable[[Any], Any]) -> Frames:
     """For a new process: all of `__main__` goes by value, and `reduce` has the first word."""
-    (pickler := _StartPickler(reduce)).dump(obj)
+    pickler = _StartPickler(reduce)
+    pickler.dump(_Start(obj, pickler.named))
     return pickler.output.take_frames(b"".join([_TENSOR_START, *pickler.output.chunks]))
 
 

@@ -197,7 +197,22 @@ def main_definition(name: str, by_value: bytes | None) -> Any:
     return _load_once(by_value)
 
 
+_copies_in_main: set[str] = set()
+
+
+def with_main_names(obj: Any, definitions: dict[str, Any]) -> Any:
+    """Puts the copies that came with `obj` where pickle and `torch.save` look for them."""
+    main = vars(sys.modules["__main__"])
+    for name in definitions.keys() - main.keys():
+        main[name] = definitions[name]
+        _copies_in_main.add(name)
+    return obj
+
+
 def _in_main(name: str) -> Any:
+    """A copy does not count, since the sender may have a newer definition."""
+    if name.partition(".")[0] in _copies_in_main:
+        return None
     found: Any = sys.modules["__main__"]
     for part in name.split("."):
         found = getattr(found, part, None)

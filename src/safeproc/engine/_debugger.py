@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-NO_TERMINAL = (
+_NO_TERMINAL = (
     "A debugger cannot read a rank's standard input. Use breakpoint(), with runtime='local' and "
     "an owner whose standard input is a terminal, or attach a remote debugger.\n"
 )
@@ -22,10 +22,18 @@ def lend_terminal_to_breakpoints(label: str) -> None:
             sys.breakpointhook = functools.partial(_break, label, os.ttyname(0))
 
 
+def advice_for_debugger() -> str:
+    """For one that has quit. If it had the terminal, the user told it to."""
+    return "" if _debugger.cache_info().currsize else _NO_TERMINAL
+
+
 def _break(label: str, terminal: str, *args: Any, **kwargs: Any) -> Any:
     if os.environ.get("PYTHONBREAKPOINT", "").strip() not in ("", "pdb.set_trace"):
         return sys.__breakpointhook__(*args, **kwargs)
-    return _debugger(label, terminal).set_trace(inspect.stack(0)[1].frame)
+    debugger = _debugger(label, terminal)
+    if header := kwargs.get("header"):
+        debugger.message(header)
+    return debugger.set_trace(inspect.stack(0)[1].frame)
 
 
 @functools.cache

@@ -17,11 +17,11 @@ import torch.distributed as dist
 from ..broadcast import _Spinner as Spinner
 from ..codec import _dump as dump, _load as load
 from ..errors import BroadcastError
-from ..process import die_of
+from ..process import copy_exception, die_of
 from ..shm import Arena, ArenaReader, Segment
 from ._bodies import decode, to_body
 from ._connection import Reader, Writer, to_buffers
-from ._debugger import NO_TERMINAL
+from ._debugger import advice_for_debugger
 from ._device_faults import is_fatal
 from ._protocol import ALL_RANKS, FAILURE, SECONDARY, TAKEN, VALUE, Body, Command, Reply
 
@@ -108,7 +108,7 @@ class Link:
         with contextlib.suppress(Exception):
             original = to_body(_dump_error(error), self._outgoing)
         if isinstance(error, bdb.BdbQuit):
-            note += NO_TERMINAL
+            note += advice_for_debugger()
         summary = _summary(traceback.format_exception_only(error))
         text = f"{summary}\n\nIn {self._name}:\n{note}{trace}"
         status = SECONDARY if _is_broken_collective(error, trace) else FAILURE
@@ -125,18 +125,16 @@ def _dump_error(error: BaseException) -> Any:
         try:
             dump(value)
         except Exception:
-            return repr(value)
+            if isinstance(value, BaseException):
+                return copy_exception(value, sendable)
+            return (
+                type(value)(map(sendable, value)) if type(value) in (list, tuple) else repr(value)
+            )
         return value
 
     with contextlib.suppress(Exception):
         return dump(error)
-    usual = error.args, error.__dict__
-    try:
-        error.args = tuple(map(sendable, error.args))
-        error.__dict__ = {name: sendable(value) for name, value in vars(error).items()}
-        return dump(error)
-    finally:
-        error.args, error.__dict__ = usual
+    return dump(copy_exception(error, sendable))
 
 
 def _summary(lines: Sequence[str]) -> str:

@@ -45,6 +45,7 @@ def redirect_output(pipes: Sequence[int]) -> None:
         os.dup2(fd, standard)
         os.close(fd)
     options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "closefd": False}
+    sys.stdin = open(0, **options)  # noqa: SIM115
     sys.stdout, sys.stderr = (open(fd, "w", 1, **options) for fd in (1, 2))  # noqa: SIM115
     for logger in loggers():
         if logger.propagate:  # the owner's copies of these handlers will get the record

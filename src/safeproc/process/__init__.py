@@ -15,7 +15,7 @@ from ._host import missing_features
 from ._launchers import forget_launcher, launcher_variable
 from ._lifeline import tie_forks_to_this_process
 from ._openmp import can_release, loaded_pools, openmp_runtimes
-from ._portable import reduce_portably
+from ._portable import copy_exception, reduce_portably
 from ._proc import birth_time, has_ended, is_stopped
 from ._seeding import (
     accelerator_module,
@@ -59,6 +59,7 @@ __all__ = [
     "checked_seed",
     "children_state",
     "choose_method",
+    "copy_exception",
     "cpu_quota",
     "cpu_share",
     "describe_exit",

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import importlib
+import importlib.machinery
 import logging
 import os
 import pickle
@@ -57,6 +57,7 @@ class Request:
     changes: Changes  # that the user asked for, which `environ` includes
     path: list[str]
     argv: list[str]
+    script: str | None
     entropy: bytes
     has_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
     system_settings: SystemSettings
@@ -182,6 +183,15 @@ def _spawn_instead(request: Request, fds: list[int]) -> NoReturn:
     os.execve(command[0], command, request.environ)
 
 
+def _main_module(script: str | None) -> types.ModuleType:
+    """Libraries read the source of a script's classes from its file."""
+    main = types.ModuleType("__main__")
+    if script is not None:
+        # With this name, multiprocessing's own spawn does not run the file in its children.
+        main.__file__, main.__spec__ = script, importlib.machinery.ModuleSpec("__main__", None)
+    return main
+
+
 def _become_child(request: Request, control: int) -> int | None:
     request.system_settings.apply()  # first, as the descriptors may need its limit
     link = socket.socket(fileno=control)
@@ -205,7 +215,7 @@ def _become_child(request: Request, control: int) -> int | None:
     tempfile.tempdir = None
     sys.path[:], sys.argv[:] = request.path, request.argv
     importlib.invalidate_caches()
-    sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.modules["__main__"] = _main_module(request.script)
     set_title("safeproc-child")
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     importlib.import_module(request.module)

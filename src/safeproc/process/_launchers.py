@@ -24,14 +24,17 @@ _LAUNCHERS_OWN = (
 )
 
 
-def launcher_variable(meaning: str, default: T) -> int | T:
+def launcher_variable(meaning: str, default: T, of: tuple[int, int] | None = None) -> int | T:
+    """`of` is a rank and world size. srun's task may have started other ranks than itself."""
     for name in _VARIABLES[meaning]:
         if text := os.environ.get(name, "").strip():
             number = text.partition(",")[0].strip()  # OpenMP allows one for each level of nesting
             if not number.isdecimal():
                 raise ValueError(f"the variable {name} must be a whole number, not {text!r}")
             return int(number)
-    return _srun_place().get(meaning, default)
+    task = _srun_place()
+    is_ours = of in (None, (task.get("rank"), task.get("world_size")))
+    return task.get(meaning, default) if is_ours else default
 
 
 def _srun_place() -> dict[str, int]:

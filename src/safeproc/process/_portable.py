@@ -14,6 +14,7 @@ import pathlib
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -33,14 +34,32 @@ def reduce_portably(obj: Any) -> Any:
 def _reduce_exception(error: BaseException) -> Any:
     """pickle calls the class with `args`, which a constructor of its own may not expect."""
     kind = type(error)
-
-    def is_its_own(*names: str) -> bool:
-        return any(isinstance(getattr(kind, name), types.FunctionType) for name in names)
-
-    if is_its_own("__reduce__", "__reduce_ex__") or not is_its_own("__init__", "__new__"):
+    reducer = _written_in(kind, "__reduce__", "__reduce_ex__")
+    constructor = _written_in(kind, "__init__", "__new__")
+    if constructor is None or (reducer and issubclass(reducer, constructor)):
         return NotImplemented
-    state = dict(*error.__reduce__()[2:3])
+    if reducer and error.__reduce_ex__(5)[0] is not kind:
+        return NotImplemented  # a base's reducer that does not call the constructor
+    return _exception, (kind, error.args), _fields(error), None, None, _exception_state
+
+
+def _written_in(kind: type, *names: str) -> type | None:
+    """The nearest class that has one of these methods in Python."""
     for base in kind.__mro__:
+        if any(n in vars(base) and type(getattr(base, n)) is types.FunctionType for n in names):
+            return base
+    return None
+
+
+def copy_exception(error: BaseException, change: Callable[[Any], Any]) -> BaseException:
+    copy = _exception(type(error), tuple(map(change, error.args)))
+    _exception_state(copy, {name: change(value) for name, value in _fields(error).items()})
+    return copy
+
+
+def _fields(error: BaseException) -> dict[str, Any]:
+    state = dict(vars(error))
+    for base in type(error).__mro__:
         for name, slot in vars(base).items():
             # These are the fields of built-in exceptions too, such as errno.
             if type(slot) is types.MemberDescriptorType and not name.startswith("__"):
@@ -49,7 +68,7 @@ def _reduce_exception(error: BaseException) -> Any:
                         state[name] = value
     if isinstance(error, AttributeError):
         state.pop("obj", None)  # pickle leaves it out as well, since it may be a whole model
-    return _exception, (kind, error.args), state, None, None, _exception_state
+    return state
 
 
 def _exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
@@ -83,14 +102,29 @@ def _hidden_file(module: str) -> str | None:
     path, package = getattr(sys.modules[module], "__file__", None), module.partition(".")[0]
     if not isinstance(path, str) or package in ("__main__", "__mp_main__"):
         return None
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    is_found = package not in _LATE_PACKAGES and any(f.find_spec(package, None) for f in finders)
+    is_found = package not in _LATE_PACKAGES and _find(package) and not _is_shadowed(module, path)
     return None if is_found else os.path.abspath(path)
+
+
+def _find(name: str) -> Any:
+    """What an import would find if the module were not loaded."""
+    specs = (each.find_spec(name, None) for each in sys.meta_path if hasattr(each, "find_spec"))
+    return next(filter(None, specs), None)
+
+
+def _is_shadowed(module: str, path: str) -> bool:
+    """Whether its name leads to another file, as `model` or `utils` easily does."""
+    spec = None if "." in module else _find(module)
+    if not (spec and spec.has_location and os.path.exists(path)):
+        return False
+    return bool(os.path.realpath(spec.origin) != os.path.realpath(path))
 
 
 def _definition(module: str, name: str, path: str) -> Any:
     if module not in sys.modules:
         importlib.invalidate_caches()  # its file may be seconds old
+        if _is_shadowed(module, path):
+            _import_from(module, pathlib.Path(path))
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:

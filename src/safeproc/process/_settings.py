@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import multiprocessing
+import operator
 import os
 import re
 import socket
@@ -15,6 +16,22 @@ from typing import Any, NamedTuple
 
 from .._private_cpython import multiprocessing_logging, set_multiprocessing_logging
 from . import _proc
+
+# Under torch. Setting one of these may change later ones, so the order matters.
+_TORCH_ATTRIBUTES = (
+    "utils.deterministic.fill_uninitialized_memory",
+    *(f"backends.cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *(f"backends.mkldnn.{name}" for name in ("enabled", "deterministic")),
+    *(f"backends.cuda.matmul.allow_{n}16_reduced_precision_reduction" for n in ("fp", "bf")),
+    "backends.cuda.matmul.allow_fp16_accumulation",
+    *(
+        f"backends.{owner}fp32_precision"
+        for owner in (
+            *("", "cudnn.", "cudnn.conv.", "cudnn.rnn.", "cuda.matmul."),
+            *("mkldnn.", "mkldnn.matmul.", "mkldnn.conv.", "mkldnn.rnn."),
+        )
+    ),
+)
 
 
 class SystemSettings(NamedTuple):
@@ -61,18 +78,26 @@ def set_log_levels(levels: dict[str, int]) -> None:
 
 def python_settings() -> dict[str, Any]:
     """Those of the interpreter, and of torch if it is loaded. Reading them starts nothing."""
-    values = {}
-    for name, (read, _) in _accessors().items():
-        with contextlib.suppress(RuntimeError):  # torch refuses where its two ways were mixed
-            values[name] = read()
-    return values
+    return {name: _value(read) for name, (read, _) in _accessors().items()}
 
 
 def apply_python_settings(values: dict[str, Any]) -> None:
-    ours = python_settings()
-    for name, (_, write) in _accessors().items():
-        if name in values and values[name] != ours.get(name):
+    for name, (read, write) in _accessors().items():
+        if values.get(name, ...) not in (..., _value(read)):
             write(values[name])
+
+
+def _value(read: Callable[[], Any]) -> Any:
+    """torch refuses its old names for precision once the new ones are used. 2.8 lacks the new."""
+    try:
+        return read()
+    except (RuntimeError, AttributeError):
+        return ...
+
+
+def _set_attribute(root: object, path: str, value: object) -> None:
+    owner, _, name = path.rpartition(".")
+    setattr(operator.attrgetter(owner)(root), name, value)
 
 
 def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
@@ -87,13 +112,12 @@ def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]
         "multiprocessing's log": (multiprocessing_logging, set_multiprocessing_logging),
         "authkey": (lambda: bytes(me.authkey), functools.partial(setattr, me, "authkey")),
         "log levels": (log_levels, set_log_levels),
+        "disabled logs": (lambda: logging.root.manager.disable, logging.disable),
     }
     if (torch := sys.modules.get("torch")) is None:
         return accessors
-    sharing, cudnn = torch.multiprocessing, torch.backends.cudnn
-    for name in ("enabled", "benchmark", "deterministic", "allow_tf32"):
-        accessors[f"cudnn {name}"] = [functools.partial(f, cudnn, name) for f in (getattr, setattr)]
-    return accessors | {
+    sharing, cuda = torch.multiprocessing, torch.backends.cuda
+    accessors |= {
         "dtype": (
             lambda: str(torch.get_default_dtype()).removeprefix("torch."),
             lambda name: torch.set_default_dtype(getattr(torch, name)),
@@ -104,3 +128,9 @@ def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]
         "sharing": (sharing.get_sharing_strategy, sharing.set_sharing_strategy),
         "threads": (torch.get_num_threads, torch.set_num_threads),
     }
+    for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp"):
+        accessors[name] = getattr(cuda, f"{name}_enabled"), getattr(cuda, f"enable_{name}")
+    for path in _TORCH_ATTRIBUTES:
+        read = functools.partial(operator.attrgetter(path), torch)
+        accessors[path] = read, functools.partial(_set_attribute, torch, path)
+    return accessors

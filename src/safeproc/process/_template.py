@@ -68,6 +68,7 @@ class _Helper:
             env,
             sys.path,
             sys.argv,
+            getattr(sys.modules.get("__main__"), "__file__", None),
             child_entropy(),
             bool(tracker),
             SystemSettings.current(),

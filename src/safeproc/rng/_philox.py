@@ -41,7 +41,7 @@ def seed_and_offset(
     if home == _CPU:
         with _lock:
             _draw(generator=generator)
-            check_draw(seed := _drawn_value.value)
+            check_draw(generator.initial_seed(), seed := _drawn_value.value)
             return seed, 0
     if is_capturing(home):
         raise RuntimeError(
@@ -49,9 +49,9 @@ def seed_and_offset(
             "draw the same numbers. Use rng.seed_and_offset_tensors"
         )
     with _lock:
-        check_draw(start := (generator.initial_seed(), generator.get_offset()))
-        generator.set_offset(start[1] + (increment + 3) // 4 * 4)
-        return start
+        check_draw(seed := generator.initial_seed(), offset := generator.get_offset())
+        generator.set_offset(offset + (increment + 3) // 4 * 4)
+        return seed, offset
 
 
 def seed_and_offset_tensors(
@@ -72,7 +72,7 @@ def seed_and_offset_tensors(
     if any((t.dtype, t.numel(), t.device) != (torch.int64, 1, home) for t in (seed, offset)):
         raise ValueError(f"out must be two int64 tensors of one element on {home}")
     if not is_capturing(home):
-        check_draw(place_of(generator.get_state()))
+        check_draw(generator.initial_seed(), place_of(generator.get_state()))
     return seed.random_(generator=generator), offset.zero_()
 
 

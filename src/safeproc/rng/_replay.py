@@ -6,22 +6,35 @@ Any other has moved on, and would give gradients for numbers that the forward pa
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import inspect
+import itertools
 from collections.abc import Hashable
 
 import torch
 
 from .._private_torch import backward_task
 
-_recent: collections.deque[Hashable] = collections.deque(maxlen=1 << 14)  # the latest is first
+_KEPT_DRAWS = 1 << 14
+
+# For each seed, the places in its stream at which draws began, in order, with the draws' numbers.
+_streams: dict[int, dict[Hashable, int]] = {}
+_numbers = itertools.count(1)
 
 
-def check_draw(start: Hashable) -> None:
-    """`start` names the place in a stream. A recomputation must find one that was used before."""
+def check_draw(seed: int, start: Hashable) -> None:
+    """`start` names a place in a seed's stream. A recomputation must find one that was used."""
     if backward_task() == -1 or not _is_recomputing():
-        _recent.appendleft(start)
-    elif start not in _recent:
+        if (starts := _streams.get(seed)) is None:
+            starts = _streams[seed] = {}
+        elif start in starts:  # the stream runs again, and has yet to reach the later places
+            with contextlib.suppress(KeyError):  # another thread took them
+                while starts.popitem()[0] != start:
+                    pass
+        starts[start] = number = next(_numbers)
+        if not number % _KEPT_DRAWS:
+            _forget_before(number - _KEPT_DRAWS)
+    elif start not in _streams.get(seed, ()):
         raise RuntimeError(
             "activation checkpointing is running this again, but cannot rewind the generator, so "
             "the gradients would be wrong. Put `with rng.using(generator)` around the checkpointed "
@@ -31,6 +44,14 @@ def check_draw(start: Hashable) -> None:
 
 def place_of(state: torch.Tensor) -> int:
     return hash(state.numpy().tobytes())
+
+
+def _forget_before(oldest: int) -> None:
+    for seed, starts in _streams.copy().items():
+        if kept := {start: n for start, n in starts.copy().items() if n >= oldest}:
+            _streams[seed] = kept
+        else:
+            _streams.pop(seed, None)
 
 
 def _is_recomputing() -> bool:

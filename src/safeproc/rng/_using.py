@@ -56,17 +56,18 @@ def using(generator: torch.Generator) -> Iterator[torch.Generator]:
         return
     with _lock:
         loans = _loans.setdefault(default, [])
-        is_running = bool(loans) and loans[-1].owner is generator
-        check_draw(place_of((default if is_running else generator).get_state()))
         if not loans:
             loans.append(_Loan(default.clone_state()))  # keeps the default stream meanwhile
         loans[-1].give_back(default)
         loans.append(loan := _Loan(generator))
         loan.take(default)
+        start = loan.parked
         try:
             yield default
         finally:
             interleaved = _end(loan, loans, default)
+            if not torch.equal(start, generator.get_state()):
+                check_draw(generator.initial_seed(), place_of(start))
     if interleaved:
         raise RuntimeError(
             "two rng.using blocks overlapped, so one drew from the other's stream; "
