@@ -5,7 +5,7 @@ VENV ?= .venv
 VLLM = .venv-vllm
 BENCH = $(VLLM)
 
-.PHONY: demo test test-slow test-vllm test-gpu test-gvisor lint bench bench-gpu soak fuzz compat
+.PHONY: demo test test-slow test-vllm test-gpu test-gvisor test-cpython lint bench bench-gpu soak fuzz compat
 
 $(VENV)/.demo: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -49,6 +49,9 @@ test-gpu: $(VENV)/.dev
 test-gvisor: $(VENV)/.dev
 	runsc --root=$$(mktemp -d) --network=none --ignore-cgroups do \
 		$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
+
+test-cpython: $(VENV)/.dev
+	cd tests && $(abspath $(VENV))/bin/python -m unittest cpython_suite $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -10,6 +10,7 @@ from codec.kinds import UNQUANTIZED, Wrapper, all_bytes, assert_same, ramp
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safeproc import BroadcastError
+from safeproc.broadcast._device_job import Job
 
 
 def model(seed):
@@ -92,7 +93,13 @@ def buckets_bound_what_is_staged(on):
                 largest = max(largest, made.untyped_storage().nbytes())
             return made
 
-    with Watch():
+    # A mode holds for one thread, and transfers on a device have their own.
+    def run_watched(job, action, run=Job._run):
+        with Watch():
+            run(job, action)
+
+    with Watch(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Job, "_run", run_watched)
         on.into(tensor, bucket_bytes=1 << 20)
     assert not tensor.any() and 0 < largest < 3 << 20
 

@@ -191,6 +191,7 @@ def test_the_host_stays_as_it_was():
             return handlers, mask, dict(os.environ), method, torch.get_rng_state().tolist(), (
                 torch.get_num_threads())
         signal.signal(signal.SIGTERM, print)
+        signal.signal(signal.SIGUSR1, print)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         os.environ.pop("KMP_DUPLICATE_LIB_OK", None)  # threadpoolctl sets it
         before = state()
@@ -198,7 +199,8 @@ def test_the_host_stays_as_it_was():
             options = {"world_size": 2, "seed": 1, "start_method": method}
             with safeproc.launch(probes.Probe, **options) as engines:
                 assert state() == before
-                assert engines[0].call("run", signal.getsignal, signal.SIGTERM) == signal.SIG_DFL
+                assert engines[0].call("run", signal.getsignal, signal.SIGUSR1) == signal.SIG_DFL
+                assert engines[0].call("run", lambda: signal.getsignal(signal.SIGTERM) is not print)
                 assert engines[0].call("run", os.system, "exit 3") == 3 << 8
         print(state() == before)
     """
