@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import importlib
 import json
 import os
@@ -14,10 +15,9 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from ._multiprocessing import get_context
 from .errors import SafeprocError
 from .process import (
     can_release,
@@ -30,6 +30,7 @@ from .process import (
     missing_features,
     openmp_runtimes,
     require_linux,
+    start,
     usable_cpus,
 )
 
@@ -76,28 +77,31 @@ def _self_test(as_json: bool) -> int:
 
 
 def _in_fresh_process(examine: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
-    """Whatever the examination starts, prints or crashes stays out of this process."""
-    context = get_context("spawn")
-    reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=_send_report, args=(writer, examine, args))
-    process.start()
-    try:
-        if not wait([reader, process.sentinel], _IMPORT_SECONDS):
+    """Whatever the examination starts, prints or crashes stays out of this process.
+
+    It is no process of `get_context`, in which even a plain fork would be guarded.
+    """
+    reader, writer = Pipe(duplex=False)
+    with writer:
+        main = functools.partial(_send_report, examine, args)
+        child = start("spawn", main, [writer.fileno()], module=__name__)
+    with reader, contextlib.closing(child):
+        if not reader.poll(_IMPORT_SECONDS):
             raise SafeprocError(f"there was no result after {_IMPORT_SECONDS:.0f} s")
-        if not reader.poll():
-            process.join()
-            raise SafeprocError(f"the examining process {describe_exit(process.exitcode)}")
-        report: dict[str, Any] | str = reader.recv()
-    finally:
-        process.kill()
-        process.join()
+        try:
+            report: dict[str, Any] | str = reader.recv()
+        except EOFError:
+            child.wait(_HANG_SECONDS)
+            end = "closed its pipe" if child.exitcode is None else describe_exit(child.exitcode)
+            raise SafeprocError(f"the examining process {end}") from None
     if isinstance(report, str):
         raise SafeprocError(report)
     return report
 
 
-def _send_report(pipe: Any, examine: Callable[..., dict[str, Any]], args: Sequence[Any]) -> None:
+def _send_report(examine: Callable[..., Any], args: Sequence[Any], fds: list[int]) -> None:
     os.dup2(2, 1)
+    pipe = Connection(fds[0])
     try:
         pipe.send(examine(*args))
     except Exception as error:
