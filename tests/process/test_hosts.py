@@ -177,3 +177,17 @@ def test_an_executable_that_is_no_python(name, tmp_path):
             print(error)
     """
     assert ("worked" if name == "server" else f"sys.executable ({host})") in run_script(script)
+
+
+@pytest.mark.slow
+def test_a_healthy_child_lives_on_in_an_emulator():
+    if not (qemu := shutil.which(f"qemu-{os.uname().machine}-static")):
+        pytest.skip("needs qemu-user-static")
+    script = """
+        import safeproc, time
+        for _ in range(3):
+            (child := safeproc.get_context("fork").Process(target=time.sleep, args=[0.6])).start()
+            child.join()
+            print(child.exitcode)
+    """
+    assert run_command([qemu, *python(script)]).stdout == "0\n" * 3

@@ -59,7 +59,7 @@ def new_address() -> Address:
 def _birth_time(entry: int) -> int | None:
     """None once it has ended. It goes by the numbers in /proc, which all the ranks have shown."""
     try:
-        with open(f"/proc/{entry}/stat", "rb") as file:
+        with open(f"/proc/{entry}/task/{entry}/stat", "rb") as file:  # qemu makes up the other
             fields = file.read().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None

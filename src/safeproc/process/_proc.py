@@ -40,9 +40,12 @@ def link(path: str) -> str:
         return ""
 
 
-def stat(entry: int | str) -> list[bytes]:
-    """The fields of its stat file from the state on."""
-    return read(f"{entry}/stat").rpartition(b")")[2].split()
+def stat(entry: int | str, thread: int | None = None) -> list[bytes]:
+    """The fields of a thread's stat file from the state on, by default of the main thread's.
+
+    That stands for the process's own file, which qemu makes up, with another birth time.
+    """
+    return read(f"{entry}/task/{thread or entry}/stat").rpartition(b")")[2].split()
 
 
 def pids_of(entry: int | str) -> list[int]:
@@ -86,7 +89,7 @@ def is_stopped(pid: int) -> bool:
 def cpu_seconds(pid: int) -> dict[int, float]:
     """Of each of its threads."""
     threads = listing(f"{pid}/task") if is_ours() else []
-    ticks = {thread: sum(map(int, stat(f"{pid}/task/{thread}")[11:13])) for thread in threads}
+    ticks = {thread: sum(map(int, stat(pid, thread)[11:13])) for thread in threads}
     return {thread: count / os.sysconf("SC_CLK_TCK") for thread, count in ticks.items()}
 
 
