@@ -105,7 +105,6 @@ GVISOR = """
 import os, sys, time, psutil, torch, torch.distributed as dist, safeproc
 from probes import Probe
 
-safeproc.broadcast._channel.host_key = lambda: 0  # older releases of gVisor have no boot id
 torch.set_num_threads(1)
 rank = 0 if (child := os.fork()) else 1
 options = dist.ProcessGroupGloo._Options()

@@ -44,8 +44,14 @@ class Address(NamedTuple):
 def host_key() -> object:
     """Equal for processes that may be able to share memory."""
     boot = pathlib.Path("/proc/sys/kernel/random/boot_id")  # which gVisor lacks
-    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-    return boot.read_text() if boot.exists() else os.uname().nodename, *namespaces, os.geteuid()
+    machine = boot.read_text() if boot.exists() else os.uname().nodename
+    return machine, _namespace("pid"), _namespace("net"), os.geteuid()
+
+
+def _namespace(kind: str) -> str | None:
+    """None under a gVisor that makes up a number for each path to the same namespace."""
+    first, second = (os.readlink(f"/proc/{me}/ns/{kind}") for me in ("self", "thread-self"))
+    return first if first == second else None
 
 
 def new_address() -> Address:
