@@ -23,6 +23,8 @@ TESTS = os.path.dirname(__file__)
 ROOT = os.path.dirname(TESTS)
 SOURCE, EXAMPLES = os.path.join(ROOT, "src"), os.path.join(ROOT, "examples")
 IS_GVISOR = os.uname().release == "4.4.0"
+# Under gVisor an interface's name stands for IPv4 or IPv6 at random, and the host is local anyway.
+LOOPBACK = {} if IS_GVISOR else {"GLOO_SOCKET_IFNAME": "lo"}
 NOBODY, PR_SET_DUMPABLE = 65534, 4
 
 
@@ -104,8 +106,7 @@ def _rank_main(work, rank, world_size, folder, init, result):
     try:
         work = cloudpickle.loads(work)
         torch.set_num_threads(1)
-        if not IS_GVISOR:  # where the name stands for IPv4 or IPv6 at random, and the host is local
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ.update(LOOPBACK)
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         store = dist.FileStore(f"{folder}/store", -1)

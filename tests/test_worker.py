@@ -9,7 +9,7 @@ import safeproc
 from safeproc import worker
 from safeproc.process import _system, launcher_variable
 
-from harness import run_command, run_ranks
+from harness import LOOPBACK, run_command, run_ranks
 from probes import Probe
 
 
@@ -151,7 +151,7 @@ with open(f"{sys.argv[1]}/{me.rank}", "w") as file:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = [tmp_path / "train.py", tmp_path]
-    run_command([*torchrun, *meeting, *script], env={"GLOO_SOCKET_IFNAME": "lo"})
+    run_command([*torchrun, *meeting, *script], env=LOOPBACK)
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
     assert first[0] != second[0] and first[1:] == second[1:] and first[2] == {"step": 2}
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import run_command
+from harness import LOOPBACK, run_command
 
 
 @pytest.mark.slow
@@ -14,6 +14,6 @@ def test_the_example_under_torchrun():
     example = Path(__file__).parents[2] / "examples/torchrun_broadcast.py"
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, example]
-    out = run_command(command, env={"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}).stdout
+    out = run_command(command, env={**LOOPBACK, "NCCL_SOCKET_IFNAME": "lo"}).stdout
     steps = [line.split()[-2:] for line in out.splitlines() if "over shm" in line]
     assert len({ours for ours, _ in steps}) == 3 and all(ours == theirs for ours, theirs in steps)

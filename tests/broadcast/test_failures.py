@@ -21,7 +21,7 @@ from broadcast.routes import SIZES, filled, is_filled, run_cases, take
 from safeproc import BroadcastError, DeadlineError, broadcast
 from safeproc.broadcast import _channel, _gloo, _tree
 
-from harness import run_command, run_ranks, wait_until
+from harness import LOOPBACK, run_command, run_ranks, wait_until
 
 SOON = 15  # with all cores busy; the groups' own timeout is 60 s
 
@@ -244,6 +244,7 @@ def test_a_death_is_named_at_once_when_a_message_is_half_across(size, victim):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not LOOPBACK, reason="gloo cannot be given an interface here")
 @pytest.mark.parametrize("interfaces", ["lo", "lo,lo"])
 def test_nothing_is_written_to_a_target_after_its_call_has_failed(interfaces):
     def work(rank, store):
@@ -421,5 +422,5 @@ else:
 @pytest.mark.slow
 def test_a_script_ends_cleanly_with_results_held_and_groups_alive(tmp_path):
     command = [sys.executable, "-c", EXITS, tmp_path / "store"]
-    result = run_command(command, env={"GLOO_SOCKET_IFNAME": "lo"})
+    result = run_command(command, env=LOOPBACK)
     assert float(result.stdout.split()[-1]) == 1 << 22 and "Traceback" not in result.stderr

@@ -17,7 +17,7 @@ from codec.kinds import all_bytes, assert_same
 from safeproc import BroadcastError, DeadlineError, broadcast
 from safeproc.broadcast import recv_object_list, send_object_list
 
-from harness import run_ranks
+from harness import LOOPBACK, run_ranks
 
 
 def objects_of_every_size(on):
@@ -142,6 +142,7 @@ def interrupt_soon():
     signal.setitimer(signal.ITIMER_REAL, 0.3)
 
 
+@pytest.mark.skipif(not LOOPBACK, reason="gloo cannot be given an interface here")
 @pytest.mark.parametrize("interfaces", ["lo", "lo,lo", "lo,lo,lo"])
 def test_an_interrupted_send_never_arrives(interfaces):
     def work(rank, store):

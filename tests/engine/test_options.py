@@ -19,7 +19,7 @@ import safeproc
 from safeproc import RemoteError, WorkerDiedError
 from safeproc.process import cpu_share
 
-from harness import run_script
+from harness import LOOPBACK, run_script
 from probes import Probe, raise_error, strike
 
 WAYS = [
@@ -146,7 +146,8 @@ def test_threads_follow_env():
 def test_a_process_group_for_one_rank_or_for_none(runtime, tmp_path):
     def own_group():
         assert not dist.is_initialized()
-        me, os.environ["GLOO_SOCKET_IFNAME"] = safeproc.current_worker(), "lo"
+        os.environ.update(LOOPBACK)
+        me = safeproc.current_worker()
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=me.rank, world_size=2)
 
     with safeproc.launch(Probe, process_group=True, runtime=runtime) as engines:
