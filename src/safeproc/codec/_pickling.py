@@ -174,7 +174,16 @@ class _Start:
         self._args = obj, named
 
     def __reduce__(self) -> Any:
-        return _rebuild.with_main_names, self._args
+        return _with_main_names, self._args
+
+
+def _with_main_names(obj: Any, definitions: dict[str, Any]) -> Any:
+    """Puts the copies that came with `obj` where pickle and `torch.save` look for them."""
+    main = vars(sys.modules["__main__"])
+    for name in definitions.keys() - main.keys():
+        main[name] = definitions[name]
+        _rebuild.copies_in_main.add(name)
+    return obj
 
 
 def dump_for_start(obj: Any, reduce: Callable[[Any], Any]) -> Frames:

@@ -197,21 +197,13 @@ def main_definition(name: str, by_value: bytes | None) -> Any:
     return _load_once(by_value)
 
 
-_copies_in_main: set[str] = set()
-
-
-def with_main_names(obj: Any, definitions: dict[str, Any]) -> Any:
-    """Puts the copies that came with `obj` where pickle and `torch.save` look for them."""
-    main = vars(sys.modules["__main__"])
-    for name in definitions.keys() - main.keys():
-        main[name] = definitions[name]
-        _copies_in_main.add(name)
-    return obj
+# The names in `__main__` that came by value with the start of this process.
+copies_in_main: set[str] = set()
 
 
 def _in_main(name: str) -> Any:
     """A copy does not count, since the sender may have a newer definition."""
-    if name.partition(".")[0] in _copies_in_main:
+    if name.partition(".")[0] in copies_in_main:
         return None
     found: Any = sys.modules["__main__"]
     for part in name.split("."):
