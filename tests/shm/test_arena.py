@@ -5,6 +5,8 @@ import os
 import random
 import resource
 import signal
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -90,6 +92,22 @@ def test_idle_memory_goes_back_and_unread_messages_stay(ends, monkeypatch):
     wait_until(lambda: ends.used() < 2 * SIZE)
     assert (ends.get(unread) == 0).all()
     wait_until(lambda: ends.used() == 0)
+
+
+def test_emptying_the_pool_does_not_skip_what_the_trimmer_is_looking_at(ends, monkeypatch):
+    ends.get(ends.put(1))
+    looking, cap = threading.Event(), _retention.cap
+
+    def slow_cap():
+        if threading.current_thread() is not threading.main_thread() and ends.arena._lock.locked():
+            looking.set()
+            time.sleep(0.1)
+        return cap()
+
+    monkeypatch.setattr(_retention, "cap", slow_cap)
+    assert looking.wait(20)
+    safeproc.empty_pool()
+    assert ends.used() == 0
 
 
 def test_messages_do_not_pile_up_behind_unread_ones(ends):

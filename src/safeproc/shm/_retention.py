@@ -65,6 +65,7 @@ class Holder(Protocol):
 
 _holders: weakref.WeakKeyDictionary[Holder, None] = weakref.WeakKeyDictionary()
 _trimming = threading.Lock()  # held while the thread runs
+_looking = threading.Lock()  # held for one pass over the holders
 
 
 def trim_later(holder: Holder) -> None:
@@ -84,8 +85,14 @@ def empty_pool() -> None:
 
 
 def _trim(now: float) -> None:
-    for holder in _in_use():
-        holder.trim(now)
+    """Passes take turns, since each skips a holder that is locked, also by another pass."""
+    has_turn = _looking.acquire(timeout=TRIM_SECONDS)  # its holder may be below a signal handler
+    try:
+        for holder in _in_use():
+            holder.trim(now)
+    finally:
+        if has_turn:
+            _looking.release()
 
 
 def _in_use() -> list[Holder]:
@@ -106,8 +113,8 @@ def _trim_until_empty() -> None:
 
 
 def _after_fork() -> None:
-    global _trimming
-    _trimming = threading.Lock()
+    global _trimming, _looking
+    _trimming, _looking = threading.Lock(), threading.Lock()
     _trim(math.inf)  # a child that kept the pool would make its parent copy every page
 
 
