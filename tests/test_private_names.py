@@ -174,6 +174,8 @@ def test_torchs_process_groups():
         assert list(private.registry().pg_group_ranks[group]) == [0, 1]
         limit = private.backend_timeout(private.backends_of(group)["cpu"], None)
         assert limit == datetime.timedelta(seconds=60)
+        private.store_of(group).set(f"from {rank}", "here")
+        assert private.store_of(group).clone().get(f"from {1 - rank}") == b"here"
         second = dist.ProcessGroup(dist.HashStore(), 0, 1)
         gloo = private.new_gloo(dist.HashStore(), 0, 1, "127.0.0.1", limit)
         assert private.backend_timeout(gloo, None) == limit

@@ -138,6 +138,13 @@ def default_group() -> Any:
     return sys.modules["torch.distributed.distributed_c10d"]._world._default_pg
 
 
+def store_of(group: Any) -> Any:
+    """In torch 2.8 only the registry has it, so a group made beside that gives a KeyError."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return registry().pg_map[group][1]
+
+
 def backends_of(group: Any) -> dict[str, Any]:
     """By device type. A bare backend that is used as a group has none."""
     return {each.type: group._get_backend(each) for each in getattr(group, "_device_types", ())}

@@ -164,6 +164,6 @@ def group_of_mesh(mesh: Any, seconds: float) -> tuple[Any, list[int] | None]:
         return world, None
     groups, key = _mesh_groups.setdefault(world, {}), tuple(ranks)
     if key not in groups:
-        store = _c10d.PrefixStore(f"safeproc/mesh/{ranks}", world.get_group_store())
+        store = _c10d.PrefixStore(f"safeproc/mesh/{ranks}", private.store_of(world))
         groups[key] = form_group(store, ranks.index(world.rank()), len(ranks), None, seconds, ranks)
     return groups[key], ranks

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import _private_torch as private
 from ..errors import BroadcastError, DeadlineError, SafeprocError
 from ._transport import Members
 
@@ -56,9 +57,9 @@ class RollCall:
             self._thread.join(BEAT_SECONDS)
 
     def _run(self) -> None:
-        with contextlib.suppress(AttributeError, RuntimeError):  # there is no store, or no more
+        with contextlib.suppress(KeyError, RuntimeError):  # there is no store, or no more
             # A connection of its own, since NCCL holds the group's while it waits for rank 0.
-            store = self._members.group().get_group_store().clone()
+            store = private.store_of(self._members.group()).clone()
             store = dist.PrefixStore("safeproc/roll-call", store)  # type: ignore[attr-defined]
             while self._beat(store) and not self._asked.wait(BEAT_SECONDS):
                 pass
