@@ -87,7 +87,7 @@ def test_another_user_cannot_attach(two_users):
 
 
 def ip(command):
-    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+    return subprocess.run(["ip", *command.split()], check=True, capture_output=True).stdout
 
 
 def has_namespaces(*_):
@@ -119,7 +119,7 @@ def test_one_copy_crosses_to_each_host():
         store.wait(["up 0", "up 1"])
         with open(f"/proc/{int(store.get(f'made {host}'))}/ns/net") as namespace:
             assert libc.setns(namespace.fileno(), CLONE_NEWNET) == 0
-        wait_until(lambda: psutil.net_if_stats()["wire"].isup)
+        wait_until(lambda: b"state UP" in ip("link show wire"))
         os.environ["GLOO_SOCKET_IFNAME"] = "wire"
         dist.init_process_group("gloo", store=store, rank=rank, world_size=5)
 
