@@ -18,13 +18,13 @@ import cloudpickle
 import psutil
 
 import safeproc
+from safeproc.process._proc import is_gvisor
 
 TESTS = os.path.dirname(__file__)
 ROOT = os.path.dirname(TESTS)
 SOURCE, EXAMPLES = os.path.join(ROOT, "src"), os.path.join(ROOT, "examples")
-IS_GVISOR = os.uname().release == "4.4.0"
 # Under gVisor an interface's name stands for IPv4 or IPv6 at random, and the host is local anyway.
-LOOPBACK = {} if IS_GVISOR else {"GLOO_SOCKET_IFNAME": "lo"}
+LOOPBACK = {} if is_gvisor() else {"GLOO_SOCKET_IFNAME": "lo"}
 NOBODY, PR_SET_DUMPABLE = 65534, 4
 
 

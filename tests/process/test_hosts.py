@@ -82,6 +82,21 @@ def test_the_doctor_names_what_is_missing(host, lacks, tmp_path):
     assert any(lacks in each["feature"] and each["cost"] for each in report["missing"])
 
 
+@pytest.mark.slow
+def test_an_owner_that_leads_its_session_does_not_freeze_gvisor(tmp_path):
+    script = """
+        import os, time, safeproc
+        os.setsid()
+        for method in ("fork", "template"):
+            (child := safeproc.get_context(method).Process(target=time.sleep, args=[0.5])).start()
+            child.join()
+            print(child.exitcode)
+    """
+    below_a_shell = ["sh", "-c", '"$@"; exit', "sh"]  # since a group's leader cannot call setsid
+    command = [*prefix_for("gVisor", tmp_path), *below_a_shell, *python(script)]
+    assert run_command(command).stdout == "0\n0\n"
+
+
 @pytest.mark.parametrize("method", ["fork", "template"])
 def test_a_killed_keeper_leaves_no_descendant(method):
     def start_three():

@@ -70,7 +70,7 @@ def fork_kept(control: int, owner: int, owner_birth: int | None) -> int:
     try:
         gc.disable()  # inherited garbage would close descriptors by their old numbers
         _report(control, child)
-        os.setsid()  # out of reach of a kill aimed at the owner's process group
+        _leave_owners_group()
         _proc.close_descriptors(keep={control, terminated})
         while os.open(os.devnull, os.O_RDWR) < 2:
             pass
@@ -78,6 +78,18 @@ def fork_kept(control: int, owner: int, owner_birth: int | None) -> int:
         _keep(control, terminated, child, owner, birth, int(adopts), shrink=True)
     finally:
         os._exit(0)
+
+
+def _leave_owners_group() -> None:
+    """Out of reach of a kill aimed at that group.
+
+    Leaving the session too keeps the child's end from orphaning the group, which can mean SIGHUP.
+    But all of gVisor freezes if a process does that with a child in an orphaned group.
+    """
+    if _proc.is_gvisor():
+        os.setpgid(0, 0)
+    else:
+        os.setsid()
 
 
 def _keep(

@@ -59,6 +59,11 @@ def is_ours() -> bool:
     return link("self") == str(os.getpid()) and len(pids_of("self")) <= 1
 
 
+def is_gvisor() -> bool:
+    """Its earlier releases all give one made-up version, and the later ones their name."""
+    return (release := os.uname().release) == "4.4.0" or release.endswith("-gvisor")
+
+
 def _stat_of(pid: int) -> list[bytes]:
     return stat(pid) if is_ours() else []
 
