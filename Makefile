@@ -46,8 +46,9 @@ test-vllm: $(VLLM)/.ready
 test-gpu: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -m gpu $(ARGS)
 
+# The shell is process 1 there, and reaps orphans.
 test-gvisor: $(VENV)/.dev
-	runsc --root=$$(mktemp -d) --network=none --ignore-cgroups do \
+	runsc --root=$$(mktemp -d) --network=none --ignore-cgroups do sh -c '"$$@"; exit' sh \
 		$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
 
 test-cpython: $(VENV)/.dev

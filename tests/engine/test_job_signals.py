@@ -62,7 +62,8 @@ def test_ranks_take_turns_at_the_owners_terminal(method):
             while screen.count(b"(Pdb)") <= typed:
                 screen += terminal.read(4096)
             terminal.write(command)
-        assert owner.stdout.readline() == "[1112, 1113]\n"
+        lines = (line for line in owner.stdout if "[Gloo]" not in line)  # which torch 2.8 prints
+        assert next(lines) == "[1112, 1113]\n"
     assert all(each in screen for each in (b"7777", b"7784", b"[rank 0] (Pdb)", b"[rank 1] (Pdb)"))
 
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 import safeproc
 from safeproc import RemoteError, WorkerDiedError
 from safeproc.process import cpu_share
+from safeproc.process._proc import is_gvisor
 
 from harness import LOOPBACK, run_script
 from probes import Probe, raise_error, strike
@@ -46,7 +47,7 @@ def module(tmp_path, monkeypatch):
 
 def test_the_name_is_in_titles_output_logs_and_errors(capsys, caplog):
     with safeproc.launch(Probe, name=" policy %s ", start_method="template") as engines:
-        assert "policy %s" in " ".join(psutil.Process(engines.pids[0]).cmdline())
+        assert is_gvisor() or "policy %s" in " ".join(psutil.Process(engines.pids[0]).cmdline())
         engines.call("run", lambda: (print("hello"), logging.warning("careful")))
         with pytest.raises(RemoteError, match="In policy %s"):
             engines.call("run", raise_error)

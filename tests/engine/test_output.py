@@ -9,6 +9,7 @@ import pytest
 
 import safeproc
 from safeproc.engine._output import _Source
+from safeproc.process._proc import is_gvisor
 
 from harness import wait_until
 from probes import Probe, strike
@@ -69,6 +70,7 @@ def test_log_records_reach_the_owners_handlers_once(method, caplog):
     assert "ZeroDivisionError: on purpose" in caplog.text
 
 
+@pytest.mark.skipif(is_gvisor(), reason="a process cannot change its title here")
 @pytest.mark.parametrize("method", ["fork", "template"])
 def test_ps_shows_the_rank(method):
     with safeproc.launch(Probe, world_size=2, start_method=method) as engines:

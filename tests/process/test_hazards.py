@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import safeproc
+from safeproc.process._proc import is_gvisor
 from safeproc.process._start import choose_method
 from safeproc.process._system import usable_cpus
 
@@ -66,6 +67,7 @@ def test_auto_avoids_and_fork_refuses(source, expected):
         assert said == expected
 
 
+@pytest.mark.skipif(is_gvisor(), reason="it has one scheduling policy")
 def test_a_thread_that_has_not_run_yet_is_still_named():
     script = """
         import os, safeproc, zmq

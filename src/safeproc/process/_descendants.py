@@ -18,8 +18,9 @@ _TERM_GRACE_SECONDS, _GIVE_UP_SECONDS = 0.3, 5.0
 
 
 def mark_descendants() -> None:
-    """In the child. Programs inherit the variable, though `os.environ` does not show it."""
-    os.putenv(_MARK, str(os.getpid()))
+    """In the child. `os.environ` shows it only where copies of that must carry it too."""
+    export = os.environ.__setitem__ if _proc.is_gvisor() else os.putenv
+    export(_MARK, str(os.getpid()))
 
 
 def end_descendants(child: int, is_keeper: bool, adopted: bool) -> None:
