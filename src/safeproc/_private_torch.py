@@ -139,10 +139,10 @@ def default_group() -> Any:
 
 
 def store_of(group: Any) -> Any:
-    """In torch 2.8 only the registry has it, so a group made beside that gives a KeyError."""
+    """None if it has none. In torch 2.8 only the registry knows a group's store."""
     if hasattr(group, "get_group_store"):
         return group.get_group_store()
-    return registry().pg_map[group][1]
+    return registry().pg_map.get(group, (None, None))[1]
 
 
 def backends_of(group: Any) -> dict[str, Any]:

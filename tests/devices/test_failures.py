@@ -13,6 +13,8 @@ from devices.groups import module_of, on_devices
 
 from safeproc import BroadcastError, DeadlineError, broadcast
 from safeproc.broadcast import _device_job
+from safeproc.broadcast._roll_call import RollCall
+from safeproc.broadcast._transport import Members
 
 from harness import wait_until
 from probes import strike
@@ -166,3 +168,8 @@ def test_two_ranks_on_one_device_get_a_clear_error(kind):
         return broadcast.broadcast_object(rank + 1)
 
     assert on_devices(kind, "mixed", work, share=True) == [1, 1]
+
+
+def test_a_group_with_no_store_holds_no_roll_call_and_prints_no_error():
+    group = dist.ProcessGroup(0, 2)
+    assert RollCall(Members(0, [0, 1], lambda: group, lambda: 60), 1).ask("lost") is None

@@ -57,10 +57,11 @@ class RollCall:
             self._thread.join(BEAT_SECONDS)
 
     def _run(self) -> None:
-        with contextlib.suppress(KeyError, RuntimeError):  # there is no store, or no more
+        with contextlib.suppress(RuntimeError):  # the store is gone
+            if (store := private.store_of(self._members.group())) is None:
+                return
             # A connection of its own, since NCCL holds the group's while it waits for rank 0.
-            store = private.store_of(self._members.group()).clone()
-            store = dist.PrefixStore("safeproc/roll-call", store)  # type: ignore[attr-defined]
+            store = dist.PrefixStore("safeproc/roll-call", store.clone())  # type: ignore[attr-defined]
             while self._beat(store) and not self._asked.wait(BEAT_SECONDS):
                 pass
             if self._verdict is None and not self._over.is_set():
