@@ -20,8 +20,8 @@ from ..process import (
     start,
 )
 from . import _queues
+from ._attachments import expect
 from ._main_module import dump_with_main, load_with_main
-from ._parcel import expect
 
 _START_SECONDS = 600
 
@@ -29,8 +29,8 @@ _START_SECONDS = 600
 def _start(owner: _Process, method: str) -> Child:
     if method == "fork":
         return start(method, functools.partial(_run, owner), [], module="torch")
-    pickles, parcel = dump_with_main(owner)
-    return start(method, functools.partial(_load_and_run, pickles), parcel.fds, module="torch")
+    pickles, attachments = dump_with_main(owner)
+    return start(method, functools.partial(_load_and_run, pickles), attachments.fds, module="torch")
 
 
 class _Popen:

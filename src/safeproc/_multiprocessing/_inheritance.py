@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._private_cpython import inheriting, multiprocessing_reducers
-from ._parcel import Parcel, expect
+from ._attachments import Attachments, expect
 
 _CTYPES = ctypes.Array, ctypes.Structure, ctypes.Union, ctypes.c_int.__base__
 _inherited: Callable[[], Sequence[Any]] = list
@@ -33,9 +33,9 @@ class Inheritance:
         self._objects.append(obj)
         return _take, (len(self._objects) - 1,)
 
-    def dump(self) -> tuple[bytes, Parcel]:
-        with (parcel := Parcel()).collecting():
-            return bytes(parcel.dumps(self._objects)), parcel
+    def dump(self) -> tuple[bytes, Attachments]:
+        with (attachments := Attachments()).collecting():
+            return bytes(attachments.dumps(self._objects)), attachments
 
 
 def is_in_shared_memory(obj: Any) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from .._private_cpython import CachedFunction, multiprocessing_reducers
 from ..process import ByValuePickler
-from ._parcel import Parcel
+from ._attachments import Attachments
 
 
 def _main_globals() -> dict[str, Any]:
@@ -31,29 +31,29 @@ class _MainGlobals:
 class _Pickler(ByValuePickler):
     """`named` has the definitions that went ahead, or is None while those are pickled."""
 
-    def __init__(self, file: io.BytesIO, parcel: Parcel, named: set[int] | None) -> None:
+    def __init__(self, file: io.BytesIO, attachments: Attachments, named: set[int] | None) -> None:
         reducers = multiprocessing_reducers()
         self.dispatch_table = collections.ChainMap(dict(reducers), super().dispatch_table)
         super().__init__(file)
-        self._parcel, self._named = parcel, named
+        self._attachments, self._named = attachments, named
         # One dict for all of them: what a pool's initializer sets, its tasks must see.
         self.globals_ref[id(_main_globals())] = _MainGlobals()
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in (self._named or ()):
             return obj.__qualname__
-        reduced = self._parcel.reduce(obj, copies_devices=self._named is None)
+        reduced = self._attachments.reduce(obj, copies_devices=self._named is None)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
-def _dumps(obj: Any, parcel: Parcel, named: set[int] | None = None) -> bytes:
-    with parcel.collecting():
-        _Pickler(file := io.BytesIO(), parcel, named).dump(obj)
-    parcel.start_new_file()
+def _dumps(obj: Any, attachments: Attachments, named: set[int] | None = None) -> bytes:
+    with attachments.collecting():
+        _Pickler(file := io.BytesIO(), attachments, named).dump(obj)
+    attachments.start_new_file()
     return file.getvalue()
 
 
-def dump_with_main(obj: Any) -> tuple[tuple[bytes, bytes], Parcel]:
+def dump_with_main(obj: Any) -> tuple[tuple[bytes, bytes], Attachments]:
     """Pickle `__main__`'s definitions and `obj`."""
     definitions: dict[str, Any] = {
         name: value
@@ -62,15 +62,15 @@ def dump_with_main(obj: Any) -> tuple[tuple[bytes, bytes], Parcel]:
         if value.__module__ == "__main__" and value.__qualname__ == name
     }
     try:
-        carried = _dumps(definitions, parcel := Parcel())
+        carried = _dumps(definitions, attachments := Attachments())
     except Exception:
         for name, value in definitions.items():
             try:
-                _dumps(value, Parcel())
+                _dumps(value, Attachments())
             except Exception as error:
                 definitions[name] = functools.partial(_left_behind, name, str(error))
-        carried = _dumps(definitions, parcel := Parcel())
-    return (carried, _dumps(obj, parcel, set(map(id, definitions.values())))), parcel
+        carried = _dumps(definitions, attachments := Attachments())
+    return (carried, _dumps(obj, attachments, set(map(id, definitions.values())))), attachments
 
 
 def load_with_main(carried: bytes, pickled: bytes) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._private_cpython import replace_pipe
 from ..process import Descriptor, receive_descriptors, send_descriptors
-from ._parcel import Parcel, expect
+from ._attachments import Attachments, expect
 
 _HAS_DESCRIPTORS = b"\0safeproc: descriptors are waiting\0"  # pickle ignores what follows its end
 _TOKEN_SIZE = 8  # it ties the descriptors to their message
@@ -22,15 +22,15 @@ _TOKEN_SIZE = 8  # it ties the descriptors to their message
 class _Outgoing(threading.local):
     """A queue pickles a message and then sends it, in one thread, and has no hook between."""
 
-    parcel: Parcel | None = None
+    attachments: Attachments | None = None
 
 
 _outgoing = _Outgoing()
 
 
 def _dumps(obj: Any) -> memoryview:
-    pickled = (parcel := Parcel(os.urandom(_TOKEN_SIZE))).dumps(obj)
-    _outgoing.parcel = parcel
+    pickled = (attachments := Attachments(os.urandom(_TOKEN_SIZE))).dumps(obj)
+    _outgoing.attachments = attachments
     return pickled
 
 
@@ -55,11 +55,11 @@ class Connection(connection.Connection):
         return pickle.loads(self.recv_bytes())
 
     def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
-        parcel, _outgoing.parcel = _outgoing.parcel, None
-        if parcel and parcel.fds and self.writable:
+        attachments, _outgoing.attachments = _outgoing.attachments, None
+        if attachments and attachments.fds and self.writable:
             with self._side_socket() as side:
-                send_descriptors(side, parcel.fds)
-            buf = b"".join([buf, parcel.token, _HAS_DESCRIPTORS])
+                send_descriptors(side, attachments.fds)
+            buf = b"".join([buf, attachments.token, _HAS_DESCRIPTORS])
         super().send_bytes(buf, offset, size)
 
     def recv_bytes(self, maxlength: int | None = None) -> bytes:

@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import reduce_storage
 from .. import _private_torch as private
 from ..codec import _reduce_to_host as reduce_to_host
 from ..process import Descriptor
-from ._parcel import Parcel
+from ._attachments import Attachments
 
 _INLINE_LIMIT = 4096
 
@@ -50,28 +50,28 @@ def _view(
     return (view.conj() if conj else view).detach().requires_grad_(requires_grad)
 
 
-def reduce_for(parcel: Parcel, obj: Any, copies_devices: bool) -> Any:
+def reduce_for(attachments: Attachments, obj: Any, copies_devices: bool) -> Any:
     if is_shared(obj):
         if private.is_mapped_file(obj):
             return _map, (os.path.abspath(obj.filename), obj.nbytes())
-        parcel.owners.append(obj)
-        with parcel.collecting():
+        attachments.owners.append(obj)
+        with attachments.collecting():
             return reduce_storage(obj)
     if isinstance(obj, torch.Tensor) and obj.is_cuda and not copies_devices:
         return NotImplemented  # torch shares it, for as long as the sender keeps it
     if (view := reduce_view(obj)) is not NotImplemented:
         return view
-    return reduce_to_host(obj, functools.partial(_place, parcel))
+    return reduce_to_host(obj, functools.partial(_place, attachments))
 
 
 def _map(path: str, size: int) -> Any:
     return torch.UntypedStorage.from_file(path, True, size)
 
 
-def _place(parcel: Parcel, data: memoryview) -> object:
+def _place(attachments: Attachments, data: memoryview) -> object:
     if len(data) <= _INLINE_LIMIT:
         return bytearray(data)
-    file = parcel.file()
+    file = attachments.file()
     with open(file.descriptor.fd, "ab", closefd=False) as writer:
         start = writer.tell()
         writer.write(data)

@@ -68,8 +68,9 @@ class LocalRuntime:
         assert self._arena is not None
 
         def start_rank(rank: int, fds: Sequence[int]) -> Child:
-            inherited, parcel = self._inheritance.dump()  # also for a fork, whose restart needs it
-            main, fds = _rank.Rank(rank, plan, recipe, inherited), [*fds, *parcel.fds]
+            # Also for a fork, whose restart needs it.
+            inherited, attachments = self._inheritance.dump()
+            main, fds = _rank.Rank(rank, plan, recipe, inherited), [*fds, *attachments.fds]
             env, template = plan.env[rank], self._template
             return start(method, main, fds, module=_rank.__name__, env=env, template=template)
 

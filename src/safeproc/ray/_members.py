@@ -1,4 +1,4 @@
-"""What an actor does to become a member of a process group, with Ray as the meeting place."""
+"""What an actor does to become a member of a process group, with Ray for the rendezvous."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ class _Passed:
         return _arrived.descriptors[self.index].detach()
 
 
-class Parcel:
+class Attachments:
     """It has the interface through which multiprocessing's reducers reach a new child."""
 
     def __init__(self, token: bytes = b"") -> None:
@@ -104,6 +104,6 @@ def _take(passed: _Passed) -> Descriptor:
 
 
 class _Pickler(reduction.ForkingPickler):
-    def __init__(self, file: io.BytesIO, parcel: Parcel) -> None:
+    def __init__(self, file: io.BytesIO, attachments: Attachments) -> None:
         super().__init__(file)
-        self.reducer_override = parcel.reduce  # type: ignore[method-assign]
+        self.reducer_override = attachments.reduce  # type: ignore[method-assign]
