@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from broadcast import hosts
 
 import safeproc
 from safeproc import BroadcastError, DeadlineError, broadcast
@@ -23,7 +24,7 @@ def free_address(host="127.0.0.1"):
 
 @pytest.fixture(params=["tcp", "file"])
 def address(request, tmp_path):
-    return free_address() if request.param == "tcp" else f"file://{tmp_path}/my meeting"
+    return free_address() if request.param == "tcp" else f"file://{tmp_path}/my group"
 
 
 def ranks_in(group):
@@ -101,6 +102,41 @@ def test_it_listens_only_at_the_address_and_a_stranger_does_no_harm():
 
     ours, theirs = run_ranks(work, init=False)
     assert ours == ([0, 1], {"127.0.0.9"}) and all(ip.startswith("127.") for ip in theirs[1])
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "file"])
+def test_a_trainer_on_one_host_updates_an_engine_on_another(scheme, tmp_path):
+    hosts.need_two_hosts()
+    address = f"tcp://{hosts.ADDRESSES[0]}:29500" if scheme == "tcp" else f"file://{tmp_path}/a"
+    whole = torch.arange(600_000.0).view(1000, 600)
+
+    def work(rank, store):
+        hosts.name_host(hosts.ADDRESSES[hosts.move_to_host(rank, store)])
+        group = safeproc.join(address, rank, 4)
+        assert broadcast.auto_transport(group) == "shm+group"
+        if rank < 2:
+            rows = broadcast.Shard(whole.chunk(2)[rank], whole.shape, (500 * rank, 0))
+            broadcast.send_weights({"weight": rows}, group)
+            return None
+        half = torch.zeros(1000, 300)
+        columns = broadcast.Shard(half, whole.shape, (0, 300 * (rank - 2)))
+        broadcast.receive_weights({"weight": columns}, group)
+        return half
+
+    assert torch.cat(run_ranks(work, 4, init=False)[2:], 1).equal(whole)
+
+
+@pytest.mark.parametrize("name", ["127.0.1.1", "nowhere.invalid"])
+def test_all_are_told_if_other_hosts_cannot_reach_rank_0_by_its_name(name, tmp_path):
+    hosts.need_two_hosts()
+
+    def work(rank, store):
+        hosts.name_host("other" if hosts.move_to_host(rank, store) else name)
+        with pytest.raises(BroadcastError, match=f"host name, '{name}'.*tcp://host:port"):
+            safeproc.join(f"file://{tmp_path}/a", rank, 3, timeout=30)
+        return "told"
+
+    assert run_ranks(work, 3, init=False) == ["told"] * 3
 
 
 def test_a_member_that_has_connected_to_itself_leaves_the_port_to_rank_0():

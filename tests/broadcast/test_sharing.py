@@ -1,23 +1,19 @@
 """Where memory cannot be shared, all ranks agree on the group. Where it can, one copy crosses."""
 
-import ctypes
 import os
 import resource
-import shutil
-import subprocess
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from broadcast import hosts
 from broadcast.routes import SIZES, filled, is_filled, memory_files, run_cases, shared_bytes, take
 
 from safeproc import BroadcastError
 from safeproc.broadcast import auto_transport, broadcast_object
 
-from harness import become_another_user, run_ranks, wait_until
-
-CLONE_NEWNET = 0x40000000
+from harness import become_another_user, run_ranks
 
 
 def all_collectives_work(on):
@@ -86,59 +82,28 @@ def test_another_user_cannot_attach(two_users):
     assert run_ranks(work) == ["done"] * 2
 
 
-def ip(command):
-    return subprocess.run(["ip", *command.split()], check=True, capture_output=True).stdout
-
-
-def has_namespaces(*_):
-    """Tried in a process that is thrown away."""
-    if not shutil.which("ip") or ctypes.CDLL(None).unshare(CLONE_NEWNET):
-        return False
-    return not subprocess.run(["ip", "link", "add", "type", "veth"], capture_output=True).returncode
-
-
 def test_one_copy_crosses_to_each_host():
-    """Ranks 0 and 1 are in one network namespace, 2 to 4 in another, and a veth pair joins them."""
-    if run_ranks(has_namespaces, 1, init=False) != [True]:
-        pytest.skip("needs iproute2 and the right to make network namespaces")
+    hosts.need_two_hosts()
     size = 8 << 20
 
-    def join_host(rank, store):
-        libc, host, first = ctypes.CDLL(None), int(rank >= 2), 2 * (rank >= 2)
-        if rank == first:
-            assert libc.unshare(CLONE_NEWNET) == 0
-            store.set(f"made {host}", str(os.getpid()))
-            if host == 0:
-                ip(f"link add wire type veth peer name wire netns {int(store.get('made 1'))}")
-                store.set("wired", "")
-            store.wait(["wired"])
-            for command in (f"addr add 10.0.0.{host + 1}/24 dev wire", "link set wire up"):
-                ip(command)
-            ip("link set lo up")
-            store.set(f"up {host}", "")
-        store.wait(["up 0", "up 1"])
-        with open(f"/proc/{int(store.get(f'made {host}'))}/ns/net") as namespace:
-            assert libc.setns(namespace.fileno(), CLONE_NEWNET) == 0
-        wait_until(lambda: b"state UP" in ip("link show wire"))
-        os.environ["GLOO_SOCKET_IFNAME"] = "wire"
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=5)
-
     def copies(action):
-        """How many payloads crossed the wire, and how many went through this host's loopback."""
+        """How many payloads crossed the link, and how many went through this host's loopback."""
 
         def count():
             dist.barrier()
             counters = psutil.net_io_counters(pernic=True)
             dist.barrier()
-            wire = counters["wire"].bytes_sent + counters["wire"].bytes_recv
-            return torch.tensor([wire, counters["lo"].bytes_sent])
+            link = counters[hosts.INTERFACE]
+            return torch.tensor([link.bytes_sent + link.bytes_recv, counters["lo"].bytes_sent])
 
         before = count()
         action()
         return ((count() - before) / size).round().tolist()
 
     def work(rank, store):
-        join_host(rank, store)
+        hosts.move_to_host(rank, store)
+        os.environ["GLOO_SOCKET_IFNAME"] = hosts.INTERFACE
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=5)
         on, tensor = take("shm", rank), filled(rank, size)
         assert auto_transport() == "shm+group"
         with pytest.raises(BroadcastError, match="different hosts"):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import ipaddress
 import math
 import operator
 import os
@@ -185,28 +186,37 @@ class _Attempt:
             stack.callback(paths[self._rank].unlink, missing_ok=True)
             file.truncate(0)
             file.write(msgspec.json.encode(own) + b"\n")
-            return self._wait_at_files(paths, own)
+            return self._wait_at_files(paths)
 
-    def _wait_at_files(self, paths: list[pathlib.Path], own: _Hello) -> tuple[Any, str]:
+    def _wait_at_files(self, paths: list[pathlib.Path]) -> tuple[Any, str]:
         while True:
             hellos = {rank: hello for rank, path in enumerate(paths) if (hello := _present(path))}
             if self._rank and 0 in hellos and (refusal := self._objection(hellos[0], False)):
                 raise BroadcastError(refusal, self._rank)
             hellos = {rank: hello for rank, hello in hellos.items() if hello.size == self._size}
             if self._rank == 0 and len(hellos) == self._size:
-                is_one_host = len({hello.hostname for hello in hellos.values()}) == 1
-                host = "127.0.0.1" if is_one_host else socket.gethostbyname(own.hostname)
-                store, news = _host_store(host)
-                for path in paths[1:]:
-                    with contextlib.suppress(OSError), open(path, "r+b") as file:
-                        file.seek(0, os.SEEK_END)
-                        file.write(msgspec.json.encode(news) + b"\n")
-                return store, host
+                return self._open_store_for(paths[1:], {each.hostname for each in hellos.values()})
             if line := paths[self._rank].read_bytes().split(b"\n")[1:-1]:
-                host, port = msgspec.json.decode(line[0], type=_News).store or ("", 0)
-                return _visit_store(host, port), _own_host_toward(host, port)
+                news = msgspec.json.decode(line[0], type=_News)
+                if news.store is None:
+                    raise BroadcastError(news.refusal, 0)
+                return _visit_store(*news.store), _own_host_toward(*news.store)
             self._seconds_left(self._absent(hellos))
             time.sleep(_POLL_SECONDS)
+
+    def _open_store_for(self, paths: list[pathlib.Path], hostnames: set[str]) -> tuple[Any, str]:
+        try:
+            host = "127.0.0.1" if len(hostnames) == 1 else _address_for_other_hosts()
+            store, news = _host_store(host)
+        except OSError as error:
+            refusal = (
+                f"the other hosts at {self.address} cannot reach rank 0 by its host name, "
+                f'{socket.gethostname()!r} ({error}); join at "tcp://host:port" instead'
+            )
+            _append(paths, _News(refusal=refusal))
+            raise BroadcastError(refusal, 0) from None
+        _append(paths, news)
+        return store, host
 
     def _objection(self, hello: _Hello, is_taken: bool) -> str:
         if hello.size != self._size:
@@ -237,6 +247,20 @@ def _tell(peers: Iterable[socket.socket], message: _Hello | _News) -> None:
     for peer in peers:
         with contextlib.suppress(OSError):  # its reader finds out that it is gone
             peer.sendall(line, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def _append(paths: Iterable[pathlib.Path], news: _News) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "r+b") as file:  # its member may have left
+            file.seek(0, os.SEEK_END)
+            file.write(msgspec.json.encode(news) + b"\n")
+
+
+def _address_for_other_hosts() -> str:
+    address = socket.gethostbyname(socket.gethostname())
+    if ipaddress.ip_address(address).is_loopback:  # as Debian and Ubuntu set a host up
+        raise OSError(f"it stands for the loopback address {address}")
+    return address
 
 
 def _host_store(host: str) -> tuple[Any, _News]:
