@@ -82,7 +82,7 @@ def compare(count, size, device, options):
     return first, in_turns(later, rounds=options.rounds)
 
 
-def run(rank, options, meeting):
+def run(rank, options, store):
     torch.set_num_threads(1)
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     device, backend, where = torch.device("cpu"), "gloo", "the CPU"
@@ -94,11 +94,13 @@ def run(rank, options, meeting):
         backend = "cpu:gloo,cuda:nccl"
         where = f"{min(count, options.ranks)} x {torch.cuda.get_device_name()}"
     with gloo_at("127.0.0.1"):
-        dist.init_process_group(backend, meeting, rank=rank, world_size=options.ranks)
+        dist.init_process_group(backend, store, rank=rank, world_size=options.ranks)
     dist.broadcast(torch.zeros(1, device=device), 0)  # so that no way pays for the communicator
     rows = []
-    for name, payload in PAYLOADS.items():
-        first, later = compare(*payload, device, options)
+    for name, (count, size) in PAYLOADS.items():
+        if count * size > options.max_mib * MIB:
+            continue
+        first, later = compare(count, size, device, options)
         cells = (f"{duration(later[way])} (first {duration(first[way])})" for way in later)
         share = later["raw"] / later["send_weights"]
         aim = f" (aim {AIM:.0%}{', MISSED' * (share < AIM)})" * ("weights" in name)
@@ -115,6 +117,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--max-mib", type=int, default=1024, help="leave out larger payloads")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.device_count():
         parser.error("there is no CUDA device; --device cpu checks the benchmark itself")
