@@ -198,6 +198,22 @@ def test_on_two_ray_nodes(run, isolated, expected):
     assert run(source, isolated, start) == [expected, 2]
 
 
+def test_vllm_serve_on_two_ray_nodes(run, isolated, expected):
+    source = """
+        import loopback_ray, probes
+
+        with loopback_ray.loopback_environment(), probes.two_ray_nodes() as (cluster, _):
+            env = {"RAY_ADDRESS": cluster.address, "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY": "FAULTS"}
+            layout = serving.LAYOUTS["pipeline"]
+            with serving.serve("safeproc.vllm.RayExecutor", layout, **env) as server:
+                result = server.answers()
+                workers = [server.worker(0), server.worker(1)]
+                server.process.kill()
+                assert not server.survivors(10, [server.core.pid, *workers])
+    """
+    assert run(source, isolated, "import json, pathlib, serving") == expected
+
+
 def test_a_sharded_trainers_weights_arrive_through_load_weights(run, expected, tmp_path):
     source = f"""
         ADDRESS = "file://{tmp_path}/weights"
