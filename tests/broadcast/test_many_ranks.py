@@ -12,7 +12,7 @@ from broadcast.routes import SIZES, filled, is_filled, run_cases
 from hypothesis import example, given, settings, strategies as st
 
 from safeproc import BroadcastError, DeadlineError
-from safeproc.broadcast import _gloo, _shm
+from safeproc.broadcast import _gloo, _monitor, _shm
 from safeproc.broadcast._tree import routes
 
 from harness import wait_until
@@ -126,6 +126,30 @@ def test_a_frozen_rank_is_named_on_both_sides_of_it(route):
         return error.ranks
 
     assert run_cases(route, [case], RANKS) == [[1], None, *[[1]] * 6]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["gloo", "hosts"])
+def test_a_rank_that_is_slow_to_answer_the_roll_call_is_not_named(route):
+    def case(on):
+        aside = dist.new_group()
+        on.all_gather(None)
+        if on.rank == 2:  # as on a host whose cores are all busy
+            answer, pauses = _monitor.Monitor._answer_roll_call, [0.5]
+
+            def answer_slowly(*args):
+                time.sleep(pauses.pop() if pauses else 0)
+                answer(*args)
+
+            _monitor.Monitor._answer_roll_call = answer_slowly
+        dist.barrier(aside)
+        error = None
+        if on.rank != 7:
+            error, _ = outcome(on.broadcast, timeout=2 if on.rank == 1 else None)
+        dist.barrier(aside)
+        return error and error.ranks
+
+    assert run_cases(route, [case], RANKS) == [*[[7]] * 7, None]
 
 
 def test_a_reader_that_freezes_in_a_transfer_is_named_by_all():

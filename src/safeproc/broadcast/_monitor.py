@@ -20,9 +20,9 @@ from ._gloo import FAILURE, ROLL_CALL, GlooConnection
 from ._shm import ALARM, OVERDUE, PROGRESS, WAITING_FOR, Host
 from ._transport import Members, encode_message
 
-ROLL_CALL_SECONDS = 0.25
-
-_LEADER_SECONDS = 1.0  # for a host's leader to notice a deadline and hold a roll call
+_ANSWER_SECONDS = 1.0  # a rank that is silent for longer counts as frozen
+_LEADER_SECONDS = _ANSWER_SECONDS + 1  # for a host's leader to notice a deadline and ask
+_ANSWER_CHECK_SECONDS = 0.02
 _CONFIRM_SECONDS = 0.5
 _PEERS_PER_CHECK = 8
 _TEXT_LIMIT, _RANKS_LIMIT = 1000, 2048  # so that a failure always fits one message
@@ -34,6 +34,14 @@ class Failure(msgspec.Struct, array_like=True):
     text: str
     culprit: int | None  # these are the ranks that users see
     late: list[int] | None
+
+
+class Answer(msgspec.Struct, array_like=True):
+    """To a roll call, for all the ranks on one side of a connection."""
+
+    exchange: int
+    absent: list[int]  # with those that have not answered yet
+    is_complete: bool
 
 
 class Monitor:
@@ -52,8 +60,8 @@ class Monitor:
         self._peers, self._next_peers = peers, itertools.cycle(peers)
         self._asked: tuple[int, float] = (0, 0.0)  # in which exchange, and when
         self._roll_call = 0  # the exchange that it is about
-        self._absent: dict[int, list[int]] = {}  # on each neighbour's side, as it last said
-        self._told: dict[int, list[int]] = {}
+        self._heard: dict[int, Answer] = {}  # the latest from each neighbour
+        self._told: dict[int, Answer] = {}
 
     @property
     def _exchange(self) -> int:
@@ -129,8 +137,8 @@ class Monitor:
             self._spread(msgspec.msgpack.decode(message, type=Failure))
             self._informed.add(connection.rank)
         else:
-            exchange, absent = msgspec.msgpack.decode(message)
-            self._answer_roll_call(exchange, {connection.rank: absent})
+            answer = msgspec.msgpack.decode(message, type=Answer)
+            self._answer_roll_call(answer.exchange, {connection.rank: answer})
 
     def _describe(self, error: SafeprocError, exchange: int) -> Failure:
         late = error.ranks[:_RANKS_LIMIT] if isinstance(error, DeadlineError) else None
@@ -154,7 +162,7 @@ class Monitor:
     # Deadlines.
 
     def _ask_who_is_late(self, now: float) -> float:
-        """Gives the time until which an answer is worth waiting for."""
+        """Gives the time at which to look for answers again, or `now` if no more are needed."""
         exchange = self._exchange
         if not self._spans_hosts or len(self._members.names) == 2:
             return now
@@ -166,33 +174,40 @@ class Monitor:
                 self._answer_roll_call(exchange, {})
             else:
                 self.words[OVERDUE] = exchange
-        return self._asked[1] + (ROLL_CALL_SECONDS if self._remote else _LEADER_SECONDS)
+        if not self._remote:
+            return self._asked[1] + _LEADER_SECONDS
+        answer = self._answer_for(None, exchange)
+        if answer.is_complete and answer.absent:
+            return now
+        return min(now + _ANSWER_CHECK_SECONDS, self._asked[1] + _ANSWER_SECONDS)
 
-    def _answer_roll_call(self, exchange: int, news: dict[int, list[int]]) -> None:
+    def _answer_roll_call(self, exchange: int, news: dict[int, Answer]) -> None:
         """Tell each neighbour who is absent on this side of it, whenever that changes."""
         with self._lock:
             if exchange < self._roll_call:
                 return
             if exchange > self._roll_call:
-                self._roll_call, self._absent, self._told = exchange, {}, {}
-            self._absent.update(news)
+                self._roll_call, self._heard, self._told = exchange, {}, {}
+            self._heard.update(news)
             for connection in self._remote:
-                absent = self._absent_apart_from(connection.rank, exchange)[:_RANKS_LIMIT]
-                if self._told.get(connection.rank) != absent:
-                    self._told[connection.rank] = absent
-                    connection.notify(ROLL_CALL, encode_message((exchange, absent)))
+                answer = self._answer_for(connection.rank, exchange)
+                if self._told.get(connection.rank) != answer:
+                    self._told[connection.rank] = answer
+                    connection.notify(ROLL_CALL, encode_message(answer))
 
-    def _absent_apart_from(self, neighbour: int | None, exchange: int) -> list[int]:
-        """A neighbour that does not answer is absent itself."""
+    def _answer_for(self, neighbour: int | None, exchange: int) -> Answer:
+        """It leaves out that neighbour's own side. Another that has not answered is absent."""
         others = (each.rank for each in self._remote if each.rank != neighbour)
-        return self._absent_here(exchange) + [r for n in others for r in self._absent.get(n, [n])]
+        answers = [self._heard.get(rank, Answer(exchange, [rank], False)) for rank in others]
+        absent = self._absent_here(exchange) + [rank for each in answers for rank in each.absent]
+        return Answer(exchange, absent[:_RANKS_LIMIT], all(each.is_complete for each in answers))
 
     def _absent_here(self, exchange: int) -> list[int]:
         states = self._host.states if self._host else {self._members.rank: self.state}
         return [rank for rank, state in states.items() if state[PROGRESS] < 2 * exchange - 1]
 
     def _late_ranks(self, awaited: int) -> list[int]:
-        if absent := self._absent_apart_from(None, self._exchange):
+        if absent := self._answer_for(None, self._exchange).absent:
             return absent
         # All have joined, so one has stopped since. Follow who waits for whom.
         states, chain = self._host.states if self._host else {}, [self._members.rank]
