@@ -1,3 +1,4 @@
+import errno
 import multiprocessing.connection
 import os
 import signal
@@ -13,6 +14,7 @@ from broadcast import hosts
 
 import safeproc
 from safeproc import BroadcastError, DeadlineError, broadcast
+from safeproc.broadcast import _rendezvous
 
 from harness import run_ranks, wait_until
 
@@ -124,6 +126,24 @@ def test_a_trainer_on_one_host_updates_an_engine_on_another(scheme, tmp_path):
         return half
 
     assert torch.cat(run_ranks(work, 4, init=False)[2:], 1).equal(whole)
+
+
+def test_a_file_in_a_missing_folder_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"folder of file://.*/missing/a does not exist"):
+        safeproc.join(f"file://{tmp_path}/missing/a", 0, 2)
+
+
+def test_all_are_told_why_rank_0_cannot_listen_on_one_host(tmp_path):
+    def work(rank, store):
+        def refuse(*_):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+        _rendezvous.new_listener = refuse
+        with pytest.raises(BroadcastError, match=r"rank 0 cannot listen.*open files$"):
+            safeproc.join(f"file://{tmp_path}/a", rank, 2, timeout=30)
+        return "told"
+
+    assert run_ranks(work, 2, init=False) == ["told"] * 2
 
 
 @pytest.mark.parametrize("name", ["127.0.1.1", "nowhere.invalid"])

@@ -175,6 +175,8 @@ class _Attempt:
         """Each member locks a file of its own beside `path`, and rank 0 writes its news into it."""
         import fcntl
 
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"the folder of {self.address} does not exist")
         paths = [path.with_name(f"{path.name}.safeproc-{rank}") for rank in range(self._size)]
         own = _Hello(self._rank, self._size, socket.gethostname())
         with open(paths[self._rank], "a+b", 0) as file, contextlib.ExitStack() as stack:
@@ -209,10 +211,7 @@ class _Attempt:
             host = "127.0.0.1" if len(hostnames) == 1 else _address_for_other_hosts()
             store, news = _host_store(host)
         except OSError as error:
-            refusal = (
-                f"the other hosts at {self.address} cannot reach rank 0 by its host name, "
-                f'{socket.gethostname()!r} ({error}); join at "tcp://host:port" instead'
-            )
+            refusal = f"rank 0 cannot listen for the others at {self.address}: {error}"
             _append(paths, _News(refusal=refusal))
             raise BroadcastError(refusal, 0) from None
         _append(paths, news)
@@ -257,10 +256,19 @@ def _append(paths: Iterable[pathlib.Path], news: _News) -> None:
 
 
 def _address_for_other_hosts() -> str:
-    address = socket.gethostbyname(socket.gethostname())
-    if ipaddress.ip_address(address).is_loopback:  # as Debian and Ubuntu set a host up
-        raise OSError(f"it stands for the loopback address {address}")
-    return address
+    name = socket.gethostname()
+    try:
+        address = socket.gethostbyname(name)
+    except OSError as error:
+        problem = f"does not resolve ({error})"
+    else:
+        if not ipaddress.ip_address(address).is_loopback:
+            return address
+        problem = f"stands for {address}"  # as Debian and Ubuntu set a host up
+    raise OSError(
+        f"other hosts cannot reach it by its host name, {name!r}, which {problem}; "
+        'join at "tcp://host:port" instead'
+    )
 
 
 def _host_store(host: str) -> tuple[Any, _News]:
