@@ -12,7 +12,7 @@ from broadcast.routes import SIZES, filled, is_filled, run_cases
 from hypothesis import example, given, settings, strategies as st
 
 from safeproc import BroadcastError, DeadlineError
-from safeproc.broadcast import _gloo, _monitor, _shm
+from safeproc.broadcast import _channel, _gloo, _monitor, _shm
 from safeproc.broadcast._tree import routes
 
 from harness import wait_until
@@ -150,6 +150,69 @@ def test_a_rank_that_is_slow_to_answer_the_roll_call_is_not_named(route):
         return error and error.ranks
 
     assert run_cases(route, [case], RANKS) == [*[[7]] * 7, None]
+
+
+def outcomes_with_a_freeze(route, frozen, calls):
+    """`frozen` stops inside a call that rank 2 has yet to join. The others make `calls`."""
+
+    def case(on):
+        others = dist.new_group([rank for rank in range(4) if rank != frozen])
+        process = psutil.Process(on.all_gather(os.getpid())[frozen])
+        dist.barrier()
+        if on.rank == frozen:
+            check, until = _monitor.Monitor.check, time.monotonic() + 0.3
+
+            def check_and_freeze(monitor, awaited, since):
+                deadline = check(monitor, awaited, since)
+                if time.monotonic() > until:
+                    os.kill(os.getpid(), signal.SIGSTOP)
+                return deadline
+
+            _monitor.Monitor.check = check_and_freeze
+            return on.broadcast()
+        if on.rank == 2:
+            wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        try:
+            result = calls(on)
+        except (BroadcastError, DeadlineError) as error:
+            result = getattr(error, "ranks", str(error))
+        dist.barrier(others)
+        if on.rank == 2:
+            process.kill()
+        return result
+
+    return run_cases(route, [case])
+
+
+@pytest.mark.parametrize("route", ["shm", "hosts"])
+def test_a_leader_that_freezes_in_a_call_is_named_and_not_the_rank_that_it_waited_for(route):
+    def calls(on):
+        on.broadcast(timeout=3)
+        on.broadcast(timeout=3)
+
+    assert outcomes_with_a_freeze(route, 0, calls) == [None, [0], [0], [0]]
+
+
+@pytest.mark.slow
+def test_a_send_that_is_behind_a_roll_call_to_a_frozen_rank_keeps_the_connections_open():
+    def calls(on):
+        if on.rank == 2:  # it joins after the others have begun a roll call
+            transport = _channel.channel_of(None).transports["group"]
+            wait_until(lambda: transport._monitor._told)
+        on.broadcast(timeout=2)
+        on.broadcast(timeout=SOON)
+
+    assert outcomes_with_a_freeze("gloo", 3, calls) == [[3], [3], [3], None]
+
+
+@pytest.mark.slow
+def test_a_roll_call_for_the_next_call_does_not_answer_the_one_for_this_call():
+    def calls(on):
+        on.broadcast(filled(1, SIZES[1]), timeout=6)
+        if on.rank == 0:
+            on.broadcast(timeout=1)
+
+    assert outcomes_with_a_freeze("gloo", 3, calls)[1] == [3]
 
 
 def test_a_reader_that_freezes_in_a_transfer_is_named_by_all():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import itertools
 import queue
 import struct
@@ -24,6 +25,7 @@ import torch
 from .. import _private_torch as private
 from ..codec import _unguarded as unguarded
 from ._transport import MESSAGE_LIMIT, Buffers, Members, scatter
+from ._wait import sleep_until
 
 JOIN_BELOW = 64 << 10  # smaller buffers travel together, since a message costs more than a copy
 
@@ -168,6 +170,9 @@ class GlooConnection(Endpoint):
         self._inbox = Inbox()
         self._receiving: Any = None
         self._notices: list[Any] = []  # sends that nobody waits for
+        self._notices_ahead = 0  # of the last send
+        self._notices_read = 0
+        self._flusher: threading.Thread | None = None
         self._is_open = True
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
@@ -194,7 +199,31 @@ class GlooConnection(Endpoint):
         self._arrivals.put(None)
 
     def is_exhausted(self) -> bool:
-        return self.ended is not None and self._arrivals.empty()
+        """A flush ends by itself, and a peer that has had our last message may well leave."""
+        return self.ended is not None and self._arrivals.empty() and self._flusher is None
+
+    def send(self, message: bytes, kind: int = HEADER) -> None:
+        with self._lock:
+            super().send(message, kind)
+            self._notices_ahead = len(self._notices)
+
+    def finish_sends(self, deadline: float | None, check: Callable[[Any, float], float]) -> None:
+        """A notice may have used up the receive of a peer that is frozen. Then a thread waits."""
+        if self._notices_ahead == self._notices_read:
+            return self.flush(deadline)
+        done = threading.Semaphore(0)
+
+        def flush() -> None:
+            self.flush(None)
+            done.release()
+
+        thread = threading.Thread(None, flush, "safeproc-gloo", daemon=True)
+        thread.start()
+        self._flusher = thread
+        sleep_until(done.acquire, functools.partial(check, self), time.monotonic())
+        thread.join()
+        self._flusher, self._notices_read = None, self._notices_ahead
+        return None
 
     def notify(self, kind: int, message: bytes) -> None:
         """Any thread may call this."""
@@ -246,6 +275,8 @@ class GlooConnection(Endpoint):
             if self._thread.is_alive() and self._receiving is not None:
                 time_out(self._receiving)
             self._thread.join(1)
+            if self._flusher is not None:
+                self._flusher.join(1)
         if (group := self._group()) is not None:
             # gloo's thread spins for ever on a message that one side has dropped.
             weakref.finalize(group, [self._sends, self._notices].clear).atexit = False

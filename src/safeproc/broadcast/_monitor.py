@@ -59,9 +59,9 @@ class Monitor:
         peers = sorted(host.connections if host else (), key=lambda rank: rank < members.rank)
         self._peers, self._next_peers = peers, itertools.cycle(peers)
         self._asked: tuple[int, float] = (0, 0.0)  # in which exchange, and when
-        self._roll_call = 0  # the exchange that it is about
-        self._heard: dict[int, Answer] = {}  # the latest from each neighbour
-        self._told: dict[int, Answer] = {}
+        # The latest answers, by exchange and neighbour, since ranks may be one exchange apart.
+        self._heard: dict[tuple[int, int], Answer] = {}
+        self._told: dict[tuple[int, int], Answer] = {}
 
     @property
     def _exchange(self) -> int:
@@ -78,6 +78,7 @@ class Monitor:
             raise dead
         if exhausted:
             raise self._members.gone(awaited.rank, awaited.ended)
+        self.correct_answers()
         if self._wait[0] != since:  # reading the group's timeout is most of an idle rank's work
             self._wait = since, self._members.deadline(self.deadline, since)
         now, deadline = time.monotonic(), self._wait[1]
@@ -138,7 +139,8 @@ class Monitor:
             self._informed.add(connection.rank)
         else:
             answer = msgspec.msgpack.decode(message, type=Answer)
-            self._answer_roll_call(answer.exchange, {connection.rank: answer})
+            self._heard[answer.exchange, connection.rank] = answer
+            self._answer_roll_call(answer.exchange)
 
     def _describe(self, error: SafeprocError, exchange: int) -> Failure:
         late = error.ranks[:_RANKS_LIMIT] if isinstance(error, DeadlineError) else None
@@ -171,7 +173,7 @@ class Monitor:
         if self._asked[0] != exchange:
             self._asked = exchange, now
             if self._remote:
-                self._answer_roll_call(exchange, {})
+                self._answer_roll_call(exchange)
             else:
                 self.words[OVERDUE] = exchange
         if not self._remote:
@@ -181,24 +183,24 @@ class Monitor:
             return now
         return min(now + _ANSWER_CHECK_SECONDS, self._asked[1] + _ANSWER_SECONDS)
 
-    def _answer_roll_call(self, exchange: int, news: dict[int, Answer]) -> None:
+    def correct_answers(self) -> None:
+        """Ranks here that were absent at a roll call may have joined since."""
+        if self._told and (self._exchange, self._remote[0].rank) in self._told:
+            self._answer_roll_call(self._exchange)
+
+    def _answer_roll_call(self, exchange: int) -> None:
         """Tell each neighbour who is absent on this side of it, whenever that changes."""
         with self._lock:
-            if exchange < self._roll_call:
-                return
-            if exchange > self._roll_call:
-                self._roll_call, self._heard, self._told = exchange, {}, {}
-            self._heard.update(news)
             for connection in self._remote:
                 answer = self._answer_for(connection.rank, exchange)
-                if self._told.get(connection.rank) != answer:
-                    self._told[connection.rank] = answer
+                if self._told.get((exchange, connection.rank)) != answer:
+                    self._told[exchange, connection.rank] = answer
                     connection.notify(ROLL_CALL, encode_message(answer))
 
     def _answer_for(self, neighbour: int | None, exchange: int) -> Answer:
         """It leaves out that neighbour's own side. Another that has not answered is absent."""
         others = (each.rank for each in self._remote if each.rank != neighbour)
-        answers = [self._heard.get(rank, Answer(exchange, [rank], False)) for rank in others]
+        answers = [self._heard.get((exchange, r), Answer(exchange, [r], False)) for r in others]
         absent = self._absent_here(exchange) + [rank for each in answers for rank in each.absent]
         return Answer(exchange, absent[:_RANKS_LIMIT], all(each.is_complete for each in answers))
 
@@ -210,8 +212,9 @@ class Monitor:
         if absent := self._answer_for(None, self._exchange).absent:
             return absent
         # All have joined, so one has stopped since. Follow who waits for whom.
-        states, chain = self._host.states if self._host else {}, [self._members.rank]
-        while awaited >= 0 and awaited not in chain:
-            chain.append(awaited)
-            awaited = states[awaited][WAITING_FOR] - 1 if awaited in states else -1
+        chain = [self._members.rank]
+        following: int | None = awaited
+        while following is not None and following not in chain:
+            chain.append(following)
+            following = self._host.holding_up(following) if self._host else None
         return chain[-1:]

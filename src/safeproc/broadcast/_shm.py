@@ -132,10 +132,7 @@ class Host:
         return mapping
 
     def _connect(self, peer: int) -> ShmConnection:
-        base = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping)) + _SEMAPHORES
-        places = [*self.addresses]
-        ours = base + self._starts[self.rank] + 64 * places.index(peer)
-        theirs = base + self._starts[peer] + 64 * places.index(self.rank)
+        ours, theirs = self._semaphore(self.rank, peer), self._semaphore(peer, self.rank)
         libc().sem_init(ctypes.c_void_p(ours), 1, 0)
         # Only connections to the leader carry headers. The slots also keep the memory mapped.
         area = self._areas[max(self.rank, peer)]
@@ -143,6 +140,23 @@ class Host:
         views = [(slot[:8].cast("Q"), slot[16:]) for slot in slots]
         boxes = (views[:2], views[2:]) if self.rank < peer else (views[2:], views[:2])
         return ShmConnection(peer, semaphore_at(ours).release, semaphore_at(theirs).acquire, *boxes)
+
+    def _semaphore(self, poster: int, taker: int) -> int:
+        """Its address in this process."""
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping)) + _SEMAPHORES
+        return base + self._starts[poster] + 64 * [*self.addresses].index(taker)
+
+    def holding_up(self, rank: int) -> int | None:
+        """The peer on this host that `rank` waits for. None if it has signalled and `rank` lags.
+
+        A leader that waits for another host names the late ranks itself, unless it is frozen.
+        """
+        peer = self.states[rank][WAITING_FOR] - 1 if rank in self.states else -1
+        if peer not in self.states:
+            return None
+        signals = ctypes.c_int()
+        libc().sem_getvalue(ctypes.c_void_p(self._semaphore(peer, rank)), ctypes.byref(signals))
+        return None if signals.value > 0 else int(peer)
 
     def has_a_core_each(self) -> bool:
         """Ranks that are pinned see only their own cores, so count those of them all."""

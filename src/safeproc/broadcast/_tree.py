@@ -132,8 +132,9 @@ class TreeTransport:
         if agree and (payloads or header[2]):
             self._deliver(payloads + header[2], outgoing, into, incoming)
         if self._remote:
+            self._monitor.correct_answers()
             for connection in self._remote:
-                connection.flush(deadline)
+                connection.finish_sends(deadline, self._monitor.check)
         state[PROGRESS] = progress + 1
         return incoming if agree else None
 
