@@ -59,7 +59,8 @@ def assert_flat(who, early, late, limit=GROWTH_LIMIT):
 
 def repeat(count, step):
     """Nothing may be left after any step."""
-    before, lasting = holdings(), {"owner": None, "template": _template._template.pid}
+    [template] = _template.plain_template._running
+    before, lasting = holdings(), {"owner": None, "template": template.pid}
     for number in range(count):
         step_begins()
         what = step()
@@ -161,15 +162,15 @@ def results(chance, count):
     assert not leaked_since(before)
 
 
-def work_for_ever(phase, method, begin, patience):
+def work_for_ever(phase, method, begin, timeout):
     """`begin` starts the countdown to the fault."""
     setup = (time.sleep, 600) if phase == "start-up" else ()
     if setup:
         begin()
-    options = {"start_method": method, "start_timeout": patience if setup else None}
+    options = {"start_method": method, "start_timeout": timeout if setup else None}
     with safeproc.launch(Probe, setup, world_size=2, **options) as engines:
         try:
-            limited, sent = engines.options(timeout=patience), torch.arange(50_000)
+            limited, sent = engines.options(timeout=timeout), torch.arange(50_000)
             begin()
             if phase == "stream":
                 for number, items in enumerate(limited.stream("count")):
