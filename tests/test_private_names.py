@@ -188,6 +188,9 @@ def test_torchs_process_groups():
             pytest.raises(RuntimeError, match="nowhere"),
         ):
             dist.new_group()
+        with private.gloo_made_at("127.0.0.1"):  # a later torch may pass more settings
+            make = dist.distributed_c10d.ProcessGroupGloo
+            assert make(dist.HashStore(), 0, 1, timeout=limit, _threads=3).options._threads == 3
         if rank:
             return dist.send(torch.ones(1), 0)
         (received := dist.irecv(torch.ones(1))).wait()

@@ -166,10 +166,12 @@ def new_gloo(store: Any, rank: int, size: int, address: str | None, timeout: Any
     return gloo(store, rank, size, _gloo_options(address, timeout))
 
 
-def _gloo_options(address: str, timeout: Any) -> Any:
+def _gloo_options(address: str, timeout: Any, **settings: Any) -> Any:
     gloo = _torch().distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    for name, value in settings.items():  # torch 2.14 passes `enable_reconfigure`
+        setattr(options, name, value)
     return options
 
 
@@ -180,8 +182,8 @@ def gloo_made_at(address: str) -> Iterator[None]:
     usual = c10d.ProcessGroupGloo
 
     class StandIn(type):
-        def __call__(cls, store: Any, rank: int, size: int, timeout: Any) -> Any:
-            return usual(store, rank, size, _gloo_options(address, timeout))
+        def __call__(cls, store: Any, rank: int, size: int, timeout: Any, **more: Any) -> Any:
+            return usual(store, rank, size, _gloo_options(address, timeout, **more))
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, usual)

@@ -76,10 +76,10 @@ def test_a_tensor_larger_than_its_storage_is_refused(left):
     assert alone(check)
 
 
-def test_control_torch_crashes_on_such_a_tensor():
+def test_control_torch_crashes_on_such_a_tensor_or_reads_other_memory():
     def check():
         (tensor := torch.ones(SIZE)).untyped_storage().resize_(64)
-        torch.empty(SIZE).copy_(tensor)
+        return not torch.empty(SIZE).copy_(tensor).eq(1).all()
 
     assert not alone(check)
 
