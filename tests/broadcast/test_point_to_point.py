@@ -14,7 +14,7 @@ import torch.distributed as dist
 from broadcast.routes import SIZES, filled, is_filled, run_cases
 from codec.kinds import all_bytes, assert_same
 
-from safeproc import BroadcastError, DeadlineError, broadcast
+from safeproc import BroadcastError, DeadlineError, _private_torch as private, broadcast
 from safeproc.broadcast import recv_object_list, send_object_list
 
 from harness import LOOPBACK, run_ranks
@@ -123,7 +123,8 @@ def test_a_wait_ends_at_the_groups_timeout_or_on_ctrl_c(ending):
         dist.barrier(group)
         if rank == 0:
             if ending is DeadlineError:
-                dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.3), group)
+                gloo = private.backends_of(group)["cpu"]
+                private.set_backend_timeout(gloo, datetime.timedelta(seconds=0.3))
             else:
                 interrupt_soon()
             with pytest.raises(ending) as caught:
