@@ -103,8 +103,11 @@ def test_a_started_driver_is_seen_while_torchs_flag_is_off(tmp_path):
     assert output.splitlines() == ["fork fork", "fork fork", "template refused cuda"]
 
 
-def test_a_poisoned_child_does_not_fork(monkeypatch):
+def test_a_poisoned_child_does_not_fork_if_it_has_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert "cuda" not in [hazard.kind for hazard in safeproc.fork_hazards()]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert choose_method("auto") == "template"
     with pytest.raises(safeproc.UnsafeForkError, match="forked after cuda had started") as raised:
         safeproc.get_context("fork").Process(target=int).start()

@@ -52,8 +52,9 @@ def tokenizers_would_hang() -> bool:
 
 def _accelerator_hazards() -> Iterator[Hazard]:
     for name in ("cuda", "xpu", "mtia", "npu"):
-        module = getattr(sys.modules.get("torch"), name, None)
-        if is_in_bad_fork(module):
+        module: Any = getattr(sys.modules.get("torch"), name, None)
+        # torch sets this flag also after a look for devices that found none, and started nothing.
+        if is_in_bad_fork(module) and module.device_count():
             detail = f"this process was forked after {name} had started"
         elif getattr(module, "is_initialized", bool)():
             detail = f"torch has initialised {name}, which a fork cannot use"
