@@ -178,8 +178,7 @@ def test_an_interrupt_at_any_moment_spoils_no_other_message():
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 5e-4))
                 while True:
-                    ends.reader.get(segment := ends.put(255, chance.randrange(SIZE)))
-                    ends.reader.release(segment)
+                    ends.get(ends.put(255, chance.randrange(SIZE)))
             assert (ends.get(unread) == n).all()
 
     in_a_process_of_its_own(check)

@@ -8,6 +8,7 @@ from ._child import Child, describe_exit
 from ._cpus import cpu_share, pin_to
 from ._descriptors import receive_descriptors, send_descriptors
 from ._environment import read_at_start, update_environment
+from ._finalizers import Descriptor, when_gone
 from ._guard import fork_guard, install_fork_guard, is_pinned
 from ._hazards import Hazard, fork_hazards
 from ._helper import never_started
@@ -32,7 +33,6 @@ from ._stacks import StackFile, die_of, write_stacks_to
 from ._start import METHODS, checked_method, choose_method, start
 from ._system import (
     TRIMMER_THREAD,
-    Descriptor,
     cpu_quota,
     libc,
     memory_file,
@@ -100,5 +100,6 @@ __all__ = [
     "update_environment",
     "usable_cpus",
     "usable_memory",
+    "when_gone",
     "write_stacks_to",
 ]

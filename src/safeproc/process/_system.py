@@ -8,7 +8,6 @@ import functools
 import math
 import os
 import sys
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,19 +15,6 @@ from ..errors import SafeprocError
 
 # These threads are no hazard to a fork, which uses none of their locks.
 TRIMMER_THREAD, STACKS_THREAD = "safeproc-pool", "safeproc-stacks"
-
-
-class Descriptor:
-    """Closes with its last reference, so that no thread can use its number after a close."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self._close = weakref.finalize(self, os.close, fd)
-        self._close.atexit = False
-
-    def detach(self) -> int:
-        self._close.detach()
-        return self.fd
 
 
 def require_linux(what: str) -> None:

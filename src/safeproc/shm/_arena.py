@@ -8,18 +8,18 @@ readable after its writer has gone.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import mmap
 import os
 import threading
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from ..process import Descriptor
+from ..process import Descriptor, when_gone
 from ._copy import copy_all
 from ._pool import allocate, carve, populate
 from ._retention import Demand, size_class, trim_later
@@ -161,10 +161,12 @@ class ArenaReader:
             start += _padded([len(frame)])
         return frames
 
-    def release(self, segment: Segment) -> None:
-        if os.getpid() == self._pid:  # a fork's copy of a lease is still its parent's
-            # A system call, so that the reads come before the flag on every processor.
-            os.pwrite(self.fd, b"\0", segment.offset)
+    def release_after(self, lease: Lease, segment: Segment) -> None:
+        # A fork's copy of a lease is still its parent's, so the process is checked at the release.
+        is_ours = map(self._pid.__eq__, itertools.starmap(os.getpid, [()]))
+        flags = itertools.compress([(self.fd, b"\0", segment.offset)], is_ours)
+        # A system call, so that the reads come before the flag on every processor.
+        when_gone(lease, itertools.starmap(os.pwrite, flags), keep=self)
 
 
 class Lease:
@@ -172,7 +174,7 @@ class Lease:
 
     def __init__(self, reader: ArenaReader, segment: Segment) -> None:
         self._reader, self._segment = reader, segment
-        weakref.finalize(self, reader.release, segment).atexit = False
+        reader.release_after(self, segment)
 
     def frames(self) -> list[Any]:
         return self._reader.get(self._segment)
