@@ -1,6 +1,7 @@
 """No cast turns a finite value into an infinity without a word."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def test_other_layouts_warn_at_the_callers_line(make):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("transform", ["vmap", "make_fx", "compile"])
+@pytest.mark.parametrize("transform", ["vmap", "make_fx", "compile", "compile a dict"])
 def test_a_cast_whose_values_cannot_be_seen_clamps(transform):
     def work(rank, store):
         from torch.fx.experimental.proxy_tensor import make_fx
@@ -72,10 +73,15 @@ def test_a_cast_whose_values_cannot_be_seen_clamps(transform):
         def cast(values):
             return tensors.cast_floating(values, torch.float16)
 
+        def cast_in_dict(values):
+            return cast({"a": [values]})["a"][0]
+
+        warnings.filterwarnings("ignore", "Dynamo")  # it remarks on the walk through a container
         transformed = {
             "vmap": lambda: torch.vmap(cast),
             "make_fx": lambda: make_fx(cast)(torch.ones(2)),
             "compile": lambda: torch.compile(cast, fullgraph=True, backend="eager"),
+            "compile a dict": lambda: torch.compile(cast_in_dict, backend="eager"),
         }[transform]()
         return transformed(torch.tensor([1e9, 1])).tolist()
 

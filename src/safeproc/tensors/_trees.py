@@ -57,6 +57,8 @@ def cast_floating(
 
 
 def _walk(tree: Any, fn: Callable[[torch.Tensor, bool], Any], exclude: frozenset[Any]) -> Any:
+    if isinstance(tree, torch.Tensor):  # torch 2.8 cannot compile the rest without a graph break
+        return fn(tree, False)
     if isinstance(tree, torch.nn.Module):
         raise TypeError("a module is not a container of data: use module.to(), or its state_dict()")
     if isinstance(tree, Iterator | MappingView):
